@@ -1,0 +1,14 @@
+module github.com/unionkit/unionkit
+
+go 1.24.0
+
+require (
+	github.com/klauspost/compress v1.18.0
+	github.com/moby/sys/mount v0.3.5
+	github.com/moby/sys/mountinfo v0.7.3
+	github.com/pkg/errors v0.9.1
+	golang.org/x/sys v0.30.0
+	gotest.tools/v3 v3.5.2
+)
+
+require github.com/google/go-cmp v0.5.9 // indirect
