@@ -1,0 +1,59 @@
+package procmounts
+
+import (
+	"fmt"
+
+	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/mountid"
+)
+
+func mounted(path string) (bool, error) {
+	point, err := mountid.Stat(path)
+	return point.IsRoot && err == nil, err
+}
+
+func lookup(path string) (*Info, error) {
+	point, err := mountPoint(path, mountid.Stat)
+	if err != nil {
+		return nil, err
+	}
+	if point.Unique {
+		if info, err := newStatmounter().info(point.ID); err == nil {
+			return info, nil
+		}
+	}
+	return lookupInTable(path, readTable)
+}
+
+// mountPoint describes the mount at path, or fails with ErrNotMounted.
+func mountPoint(path string, stat func(string) (mountid.Point, error)) (mountid.Point, error) {
+	point, err := stat(path)
+	switch {
+	case mountid.IsMissing(err):
+		err = fmt.Errorf("%w: %w", ErrNotMounted, err)
+	case err == nil && !point.IsRoot:
+		err = pkgerrors.Wrap(ErrNotMounted, path)
+	}
+	return point, err
+}
+
+func under(dir string) ([]*Info, error) {
+	dir, err := mountid.Resolve(dir)
+	if mountid.IsMissing(err) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	if mounts, err := underByListmount(dir); err == nil {
+		return mounts, nil
+	}
+	return underInTable(dir, readTable)
+}
+
+func all() ([]*Info, error) {
+	// Listing costs what the kernel spends on formatting, so listmount would
+	// gain nothing here.
+	return allInTable(readTable)
+}

@@ -1,0 +1,101 @@
+package procmounts
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+
+	pkgerrors "github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/mountid"
+)
+
+// maxReads bounds the reads of a table that lacks a mount known to exist.
+// Before Linux 5.8 (9f6c61f96f2d) an unmount during a read makes the reader
+// skip an unrelated line; the same line is seldom skipped twice.
+const maxReads = 10
+
+type tableReader func() ([]*Info, error)
+
+func readTable() ([]*Info, error) {
+	runtime.LockOSThread() // thread-self must outlive the read
+	defer runtime.UnlockOSThread()
+	f, err := os.Open("/proc/thread-self/mountinfo")
+	if errors.Is(err, fs.ErrNotExist) { // before Linux 3.17
+		f, err = os.Open("/proc/self/mountinfo")
+	}
+	if err != nil {
+		return nil, pkgerrors.WithStack(err)
+	}
+	defer f.Close()
+	table, err := Parse(f)
+	return withoutRepeats(table), err
+}
+
+func tornError(what string) error {
+	return pkgerrors.Wrapf(unix.EAGAIN, "%s was missing from %d reads of the mount table", what, maxReads)
+}
+
+func lookupInTable(path string, read tableReader) (*Info, error) {
+	for range maxReads {
+		before, err := mountPoint(path, mountid.StatForTable)
+		if err != nil {
+			return nil, err
+		}
+		resolved, err := mountid.Resolve(path)
+		if err != nil {
+			return nil, err
+		}
+		table, err := read()
+		if err != nil {
+			return nil, err
+		}
+		// The id alone could have been reused for a mount elsewhere.
+		if m := find(table, int(before.ID)); m != nil && m.Mountpoint == resolved {
+			return m, nil
+		}
+	}
+	return nil, tornError("the mount at " + path)
+}
+
+func underInTable(dir string, read tableReader) ([]*Info, error) {
+	for range maxReads {
+		top, err := mountid.StatForTable(dir)
+		if mountid.IsMissing(err) {
+			return nil, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+		holder, err := mountid.StatForTable(filepath.Dir(dir))
+		if err != nil {
+			return nil, err
+		}
+		table, err := read()
+		if err != nil {
+			return nil, err
+		}
+		topEntry := find(table, int(top.ID))
+		if missingParents(table) > 1 || top.IsRoot && topEntry == nil && dir != "/" {
+			continue
+		}
+		if dir == "/" && topEntry != nil {
+			return unmountOrder(table, dir, topEntry.Parent), nil
+		}
+		return unmountOrder(table, dir, int(holder.ID)), nil
+	}
+	return nil, tornError("a mount under " + dir)
+}
+
+func allInTable(read tableReader) ([]*Info, error) {
+	for range maxReads {
+		table, err := read()
+		if err != nil || missingParents(table) <= 1 {
+			return table, err
+		}
+	}
+	return nil, tornError("a mount's parent")
+}

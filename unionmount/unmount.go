@@ -1,0 +1,40 @@
+package unionmount
+
+import (
+	"context"
+	"time"
+)
+
+// UnmountOptions adjusts [Unmount].
+type UnmountOptions struct {
+	// Lazy detaches a busy mount, which then lives on, unseen, until its last
+	// user leaves. Success then does not mean that the upper directory is free.
+	Lazy bool
+	// Recursive also unmounts all that is below the target, which need not be a
+	// mount point itself. It goes on past failures and returns them all.
+	Recursive bool
+	// Timeout bounds the retries of each busy mount. Zero means two seconds, and
+	// a negative value a single attempt.
+	Timeout time.Duration
+
+	// IgnoreFlushError unmounts an aufs whose pseudo-links could not be flushed.
+	// Other hard links of a written file then return to their old data.
+	IgnoreFlushError bool
+	// DetachBusyAUFS lets Lazy detach a busy, writable aufs, although what its
+	// users write to hard-linked files from then on can never be flushed.
+	DetachBusyAUFS bool
+}
+
+// Unmount removes every mount stacked on target. It is safe on any filesystem.
+//
+// A target that is no mount point, or does not exist, is success. A final
+// symlink is not followed. A busy mount is retried until opts.Timeout or the
+// end of ctx; the error then matches EBUSY, and ctx's error if that ended it.
+// One attempt is made even if ctx has ended, so that cleanup after a
+// cancellation works. Errors are of type [*Error].
+//
+// An aufs has its pseudo-links flushed before every attempt, and stays mounted
+// if that fails.
+func Unmount(ctx context.Context, target string, opts UnmountOptions) error {
+	return unmount(ctx, target, opts)
+}
