@@ -1,0 +1,95 @@
+// Command vmtest runs packages' tests in a virtual machine, on any x86-64 Linux
+// kernel image:
+//
+//	go run ./internal/vmtest -kernel IMAGE [-modules DIR] [-run REGEXP] PACKAGES...
+//
+// The tests run as root, with the module's testdata directories in their usual
+// places and an ext4 TMPDIR. UNIONKIT_MAY_SKIP is passed on. The guest has
+// busybox and no network. It is emulated in software, so the host needs neither
+// KVM nor privilege, only qemu-system-x86_64, mkfs.ext4 and a static busybox.
+//
+// The exit status is 0 if all tests pass, 1 if some fail, and 2 if the guest
+// could not be started, crashed or ran out of time.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strconv"
+	"syscall"
+	"time"
+)
+
+type config struct {
+	kernel, modules string
+	packages        []string
+	testFlags       []string
+	timeout         time.Duration
+	showLog         bool
+}
+
+var errTestsFailed = errors.New("tests failed")
+
+func main() {
+	var c config
+	flag.StringVar(&c.kernel, "kernel", "", "kernel `image` to boot")
+	flag.StringVar(&c.modules, "modules", "", "`directory` with the kernel's modules, unless its drivers are built in")
+	flag.DurationVar(&c.timeout, "timeout", 20*time.Minute, "stop the guest after this long")
+	flag.BoolVar(&c.showLog, "dmesg", false, "print the kernel log, as is done anyway after a crash")
+	only := flag.String("run", "", "run only the tests that match this `regexp`")
+	skip := flag.String("skip", "", "leave out the tests that match this `regexp`")
+	verbose := flag.Bool("v", false, "list the tests as they run")
+	short := flag.Bool("short", false, "tell long tests to do less")
+	flag.Parse()
+	c.packages = flag.Args()
+	c.testFlags = []string{
+		"-test.run=" + *only,
+		"-test.skip=" + *skip,
+		"-test.v=" + strconv.FormatBool(*verbose),
+		"-test.short=" + strconv.FormatBool(*short),
+		// Early enough for a hung test to print its goroutines.
+		"-test.timeout=" + (c.timeout * 3 / 4).String(),
+	}
+	if c.kernel == "" || len(c.packages) == 0 {
+		fmt.Fprintln(os.Stderr, "usage: vmtest -kernel IMAGE [flags] PACKAGES...")
+		flag.PrintDefaults()
+		os.Exit(2)
+	}
+	if err := run(c); err != nil {
+		fmt.Fprintln(os.Stderr, "vmtest:", err)
+		if errors.Is(err, errTestsFailed) {
+			os.Exit(1)
+		}
+		os.Exit(2)
+	}
+}
+
+func run(c config) error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if _, err := os.Stat(c.kernel); err != nil {
+		return err
+	}
+	scratch, err := os.MkdirTemp("", "vmtest")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(scratch)
+
+	busybox, err := findBusybox()
+	if err != nil {
+		return err
+	}
+	if err := makeInitrd(ctx, filepath.Join(scratch, "initrd"), busybox, c.modules); err != nil {
+		return err
+	}
+	if err := makeDisk(ctx, filepath.Join(scratch, "disk"), busybox, c); err != nil {
+		return err
+	}
+	return boot(ctx, scratch, c)
+}
