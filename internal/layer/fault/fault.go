@@ -1,0 +1,46 @@
+// Package fault holds the errors that whiteout and xattrscan export, where
+// every package below them can reach them.
+package fault
+
+import (
+	"errors"
+	"fmt"
+)
+
+// These are documented where they are exported.
+var (
+	ErrDamaged         = errors.New("damaged layer")
+	ErrCompression     = errors.New("unsupported compression")
+	ErrLimit           = errors.New("over a limit")
+	ErrNeedsLowers     = errors.New("needs the lower layers")
+	ErrUnrepresentable = errors.New("cannot be represented")
+	ErrLoss            = errors.New("would be lost")
+	ErrHiddenLinks     = errors.New("changes to hard links may lie outside the directory")
+	ErrChanged         = errors.New("changed while being read")
+	ErrNotEmpty        = errors.New("layer directory is not empty")
+	ErrInUse           = errors.New("layer directory is being written by another call")
+)
+
+// Damaged returns an ErrDamaged with its reason.
+func Damaged(reason string) error {
+	return fmt.Errorf("%w: %s", ErrDamaged, reason)
+}
+
+// Limit returns an ErrLimit that names the field of Limits to raise.
+func Limit(field string, limit int64) error {
+	return fmt.Errorf("%w: Limits.%s is %d", ErrLimit, field, limit)
+}
+
+// Unrepresentable returns an ErrUnrepresentable with its reason.
+func Unrepresentable(reason string) error {
+	return fmt.Errorf("%w: %s", ErrUnrepresentable, reason)
+}
+
+// Entry names the entry that err is about.
+func Entry(name string, err error) error {
+	const longest = 1024 // a name can be as long as a header
+	if len(name) > longest {
+		name = name[:longest/2] + "..." + name[len(name)-longest/2:]
+	}
+	return fmt.Errorf("entry %q: %w", name, err)
+}

@@ -1,0 +1,76 @@
+package layer
+
+import (
+	"cmp"
+	"errors"
+	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer/fault"
+)
+
+// Limits has the fields of whiteout.Limits and xattrscan.Limits, which are
+// converted to it and document them.
+type Limits struct {
+	PathBytes   int64
+	PathDepth   int64
+	Entries     int64
+	HeaderBytes int64
+	XattrBytes  int64
+	TotalBytes  int64
+	IndexBytes  int64
+	ZstdWindow  int64
+}
+
+// WithDefaults fills in the fields that are zero.
+func (l Limits) WithDefaults() (Limits, error) {
+	if min(l.PathBytes, l.PathDepth, l.Entries, l.HeaderBytes, l.XattrBytes, l.TotalBytes, l.IndexBytes, l.ZstdWindow) < 0 {
+		return Limits{}, errors.New("a limit is negative")
+	}
+	return Limits{
+		PathBytes:   cmp.Or(l.PathBytes, 16<<10),
+		PathDepth:   cmp.Or(l.PathDepth, 2048),
+		Entries:     cmp.Or(l.Entries, 4<<20),
+		HeaderBytes: cmp.Or(l.HeaderBytes, 4<<20),
+		XattrBytes:  cmp.Or(l.XattrBytes, 1<<20),
+		TotalBytes:  cmp.Or(l.TotalBytes, 1<<40),
+		IndexBytes:  cmp.Or(l.IndexBytes, 1<<30),
+		ZstdWindow:  cmp.Or(l.ZstdWindow, 128<<20),
+	}, nil
+}
+
+func (l *Limits) checkPath(path string) error {
+	if int64(len(path)) > l.PathBytes {
+		return fault.Limit("PathBytes", l.PathBytes)
+	}
+	if int64(strings.Count(path, "/")) >= l.PathDepth {
+		return fault.Limit("PathDepth", l.PathDepth)
+	}
+	return nil
+}
+
+// Index accounts for the memory that a reader of a layer keeps until its end.
+type Index struct {
+	Limits       *Limits
+	names, bytes int64
+}
+
+// AddName accounts for a name in the tree. Implied directories count as entries,
+// since one header can imply thousands.
+func (x *Index) AddName(name string, depth int) error {
+	const overhead = 160 // a node and its place in a map
+	if x.names++; x.names > x.Limits.Entries {
+		return fault.Limit("Entries", x.Limits.Entries)
+	}
+	if int64(depth) > x.Limits.PathDepth {
+		return fault.Limit("PathDepth", x.Limits.PathDepth)
+	}
+	return x.AddBytes(overhead + len(name))
+}
+
+// AddBytes accounts for n more bytes.
+func (x *Index) AddBytes(n int) error {
+	if x.bytes += int64(n); x.bytes > x.Limits.IndexBytes {
+		return fault.Limit("IndexBytes", x.Limits.IndexBytes)
+	}
+	return nil
+}

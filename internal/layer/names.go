@@ -1,0 +1,94 @@
+package layer
+
+import (
+	"path"
+	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer/fault"
+)
+
+// The names that OCI layers and aufs branches reserve.
+const (
+	WhiteoutPrefix    = ".wh."
+	BookkeepingPrefix = ".wh..wh."
+	OpaqueName        = ".wh..wh..opq"
+	// PseudoLinkDir is where aufs keeps copied-up files that have other names.
+	PseudoLinkDir = ".wh..wh.plnk"
+)
+
+// Kind has the values of whiteout.Kind, which documents them.
+type Kind int
+
+// The kinds of name.
+const (
+	Ordinary Kind = iota
+	Whiteout
+	Opaque
+	Bookkeeping
+)
+
+// Clean returns name relative to the layer's root, which is "".
+func Clean(name string) (string, error) {
+	if strings.IndexByte(name, 0) >= 0 {
+		return "", fault.Damaged("a name holds a NUL byte")
+	}
+	switch name = path.Clean(strings.TrimLeft(name, "/")); {
+	case name == ".":
+		return "", nil
+	case name == ".." || strings.HasPrefix(name, "../"):
+		return "", fault.Damaged("a name leads out of the layer")
+	}
+	return name, nil
+}
+
+// Split cuts a clean path at its last slash.
+func Split(name string) (dir, base string) {
+	slash := strings.LastIndexByte(name, '/')
+	return name[:max(slash, 0)], name[slash+1:]
+}
+
+// Join is the reverse of Split.
+func Join(dir, base string) string {
+	if dir == "" {
+		return base
+	}
+	return dir + "/" + base
+}
+
+// Classify says what a clean path means and to which path it applies: the name
+// that a whiteout deletes, the directory that a marker empties, or itself.
+func Classify(name string) (kind Kind, subject string, err error) {
+	start := 0
+	if !strings.HasPrefix(name, WhiteoutPrefix) {
+		if start = strings.Index(name, "/"+WhiteoutPrefix) + 1; start == 0 {
+			return Ordinary, name, nil
+		}
+	}
+	reserved, _, nested := strings.Cut(name[start:], "/")
+	dir, base := Split(name)
+	switch {
+	case !nested && reserved == OpaqueName:
+		return Opaque, dir, nil
+	case strings.HasPrefix(reserved, BookkeepingPrefix):
+		return Bookkeeping, name, nil
+	case nested && strings.HasPrefix(base, WhiteoutPrefix):
+		return Bookkeeping, name, nil // under a whiteout, so it has nothing to hide
+	case nested:
+		return 0, "", fault.Unrepresentable("an entry lies inside a whiteout")
+	}
+	deleted := base[len(WhiteoutPrefix):]
+	if deleted == "" || deleted == "." || deleted == ".." {
+		return 0, "", fault.Damaged("a whiteout names nothing")
+	}
+	return Whiteout, Join(dir, deleted), nil
+}
+
+// IsPseudoLink reports whether name is a file in aufs's pseudo-link directory,
+// to which other entries may be hard links.
+func IsPseudoLink(name string) bool {
+	dir, base := Split(name)
+	return dir == PseudoLinkDir && !strings.HasPrefix(base, WhiteoutPrefix)
+}
+
+// MaxSymlinks is how many symlinks one path may pass through, as in Linux.
+const MaxSymlinks = 40

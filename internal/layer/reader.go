@@ -1,0 +1,99 @@
+package layer
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/unionkit/unionkit/internal/layer/fault"
+	"github.com/unionkit/unionkit/internal/layer/stream"
+	"github.com/unionkit/unionkit/internal/layer/tarfile"
+)
+
+// Reader yields a layer's entries and their data.
+type Reader struct {
+	tar     *tarfile.Reader
+	stream  *stream.Stream // nil when seeking
+	limits  *Limits
+	entry   Entry
+	name    string // of the latest entry, as the archive spells it
+	entries int64
+	bytes   int64
+}
+
+// Open reads all of the layer, and shows observe every byte of its tar.
+func Open(ctx context.Context, layer io.Reader, limits *Limits, observe func([]byte)) *Reader {
+	const chunksAhead = 8
+	return openStream(ctx, layer, limits, chunksAhead, observe)
+}
+
+// OpenHeaders is for callers who skip the data. It seeks where it can.
+func OpenHeaders(ctx context.Context, layer io.Reader, limits *Limits) (*Reader, error) {
+	window, err := stream.NewWindow(ctx, layer)
+	switch {
+	case err != nil:
+		return nil, err
+	case window == nil:
+		const chunksAhead = 2
+		return openStream(ctx, layer, limits, chunksAhead, func([]byte) {}), nil
+	case window.Size > limits.TotalBytes:
+		return nil, fault.Limit("TotalBytes", limits.TotalBytes)
+	}
+	return &Reader{tar: tarfile.NewReader(window, limits.HeaderBytes), limits: limits}, nil
+}
+
+func openStream(ctx context.Context, layer io.Reader, limits *Limits, chunks int, observe func([]byte)) *Reader {
+	r := &Reader{limits: limits}
+	r.stream = stream.ReadAhead(ctx, layer, stream.Options{
+		ZstdWindow: limits.ZstdWindow,
+		Chunks:     chunks,
+		Observe: func(data []byte) error {
+			if r.bytes += int64(len(data)); r.bytes > limits.TotalBytes {
+				return fault.Limit("TotalBytes", limits.TotalBytes)
+			}
+			observe(data)
+			return nil
+		},
+	})
+	r.tar = tarfile.NewReader(r.stream, limits.HeaderBytes)
+	return r
+}
+
+// Next returns the next entry, which is valid until the next call. It returns
+// io.EOF only when the input has been read to its end and was sound.
+func (r *Reader) Next() (*Entry, error) {
+	if err := r.tar.SkipData(); err != nil {
+		return nil, r.Blame(err)
+	}
+	h, err := r.tar.Next()
+	if err != nil {
+		if err != io.EOF && r.entries > 0 {
+			err = fmt.Errorf("after %w", r.Blame(err))
+		}
+		return nil, err
+	}
+	r.name = h.Name
+	if r.entries++; r.entries > r.limits.Entries {
+		return nil, r.Blame(fault.Limit("Entries", r.limits.Entries))
+	}
+	if r.tar.Unread() > r.limits.TotalBytes {
+		return nil, r.Blame(fault.Limit("TotalBytes", r.limits.TotalBytes))
+	}
+	if err := r.entry.decode(h, r.limits); err != nil {
+		return nil, r.Blame(err)
+	}
+	return &r.entry, nil
+}
+
+// Blame names the latest entry in err.
+func (r *Reader) Blame(err error) error { return fault.Entry(r.name, err) }
+
+// Read reads the latest entry's data; for a sparse file, its extents.
+func (r *Reader) Read(p []byte) (int, error) { return r.tar.Read(p) }
+
+// Close stops the reading.
+func (r *Reader) Close() {
+	if r.stream != nil {
+		r.stream.Close()
+	}
+}

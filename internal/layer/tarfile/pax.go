@@ -1,0 +1,131 @@
+package tarfile
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/unionkit/unionkit/internal/layer/fault"
+)
+
+const sparsePrefix = "GNU.sparse."
+
+// parseRecords splits "LENGTH KEY=VALUE\n" records, LENGTH counting itself.
+func parseRecords(text string) ([]Record, error) {
+	var records []Record
+	for text != "" {
+		digits, _, _ := strings.Cut(text, " ")
+		length, err := strconv.Atoi(digits)
+		if err != nil || length < len(digits)+2 || length > len(text) || text[length-1] != '\n' {
+			return nil, fault.Damaged("a PAX record has the wrong length")
+		}
+		key, value, ok := strings.Cut(text[len(digits)+1:length-1], "=")
+		if !ok || key == "" || strings.Contains(key, "\x00") {
+			return nil, fault.Damaged("a PAX record has no valid key")
+		}
+		records = append(records, Record{key, value})
+		text = text[length:]
+	}
+	return records, nil
+}
+
+// takeRecords moves records into the header and returns those about holes.
+func (h *Header) takeRecords(records []Record) (sparse []Record, err error) {
+	plain := *h
+	for _, record := range records {
+		switch value := record.Value; record.Key {
+		case "path":
+			h.Name = textOr(value, plain.Name)
+		case "linkpath":
+			h.Link = textOr(value, plain.Link)
+		case "uname":
+			h.User = textOr(value, plain.User)
+		case "gname":
+			h.Group = textOr(value, plain.Group)
+		case "uid":
+			h.UID, err = numberOr(value, plain.UID)
+		case "gid":
+			h.GID, err = numberOr(value, plain.GID)
+		case "size":
+			h.Size, err = numberOr(value, plain.Size)
+		case "mtime":
+			h.ModTime, err = timeOr(value, plain.ModTime)
+		case "atime":
+			h.AccessTime, err = timeOr(value, plain.AccessTime)
+		case "ctime": // cannot be set
+		default:
+			if strings.HasPrefix(record.Key, sparsePrefix) {
+				sparse = append(sparse, record)
+			} else {
+				h.Records = append(h.Records, record)
+			}
+		}
+		if err != nil {
+			return nil, fault.Damaged("the PAX record " + record.Key + " is invalid")
+		}
+	}
+	if h.Size < 0 {
+		return nil, fault.Damaged("the size is negative")
+	}
+	return sparse, nil
+}
+
+// An empty value leaves the field as the plain header has it.
+
+func textOr(value, plain string) string {
+	if value == "" {
+		return plain
+	}
+	return value
+}
+
+func numberOr(value string, plain int64) (int64, error) {
+	if value == "" {
+		return plain, nil
+	}
+	return strconv.ParseInt(value, 10, 64)
+}
+
+func timeOr(value string, plain time.Time) (time.Time, error) {
+	if value == "" {
+		return plain, nil
+	}
+	whole, fraction, _ := strings.Cut(value, ".")
+	seconds, err := strconv.ParseInt(whole, 10, 64)
+	if err != nil || strings.Trim(fraction, "0123456789") != "" {
+		return time.Time{}, strconv.ErrSyntax
+	}
+	var nanos int64
+	for i := range 9 {
+		nanos *= 10
+		if i < len(fraction) {
+			nanos += int64(fraction[i] - '0')
+		}
+	}
+	if whole[0] == '-' {
+		nanos = -nanos
+	}
+	return time.Unix(seconds, nanos), nil
+}
+
+func formatTime(t time.Time) string {
+	sign, seconds, nanos := "", t.Unix(), t.Nanosecond()
+	if nanos == 0 {
+		return strconv.FormatInt(seconds, 10)
+	}
+	if seconds < 0 {
+		sign, seconds, nanos = "-", -(seconds + 1), 1e9-nanos
+	}
+	return strings.TrimRight(fmt.Sprintf("%s%d.%09d", sign, seconds, nanos), "0")
+}
+
+func appendRecord(out []byte, key, value string) []byte {
+	rest := len(key) + len(value) + len(" =\n")
+	length := rest + len(strconv.Itoa(rest))
+	length = rest + len(strconv.Itoa(length))
+	out = strconv.AppendInt(out, int64(length), 10)
+	out = append(append(out, ' '), key...)
+	out = append(append(out, '='), value...)
+	return append(out, '\n')
+}

@@ -1,0 +1,332 @@
+package tarfile
+
+import (
+	"bytes"
+	"io"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/unionkit/unionkit/internal/layer/fault"
+)
+
+// Source is an uncompressed archive. Only a bare io.EOF is its clean end.
+type Source interface {
+	io.Reader
+	// Skip discards n bytes, or returns io.EOF if there are fewer.
+	Skip(n int64) error
+}
+
+// Reader reads V7, ustar, star, GNU and PAX archives.
+type Reader struct {
+	source      Source
+	headerLimit int64
+	header      Header
+	block       block
+	extension   []byte
+	unread      int64 // of the current entry's data
+	padding     int64
+	started     bool
+}
+
+// NewReader returns a reader that refuses extended headers and sparse maps of
+// more than headerLimit bytes.
+func NewReader(source Source, headerLimit int64) *Reader {
+	return &Reader{source: source, headerLimit: headerLimit}
+}
+
+var (
+	errDataCut   = fault.Damaged("the archive ends inside the entry's data")
+	errHeaderCut = fault.Damaged("the archive ends inside a header")
+	errNotTar    = fault.Damaged("not a tar archive")
+)
+
+// extensions is what the headers before an entry have said about it.
+type extensions struct {
+	name, link string
+	records    []Record
+	gnuKeys    bool
+	pending    bool
+}
+
+// SkipData discards what is left of the current entry's data.
+func (r *Reader) SkipData() error {
+	err := r.source.Skip(r.unread)
+	r.unread = 0
+	if err == io.EOF {
+		return errDataCut
+	}
+	return err
+}
+
+// Next returns the next header, which is valid until the next call. It returns
+// io.EOF only after reading the source to its end.
+func (r *Reader) Next() (*Header, error) {
+	var ext extensions
+	for {
+		err := r.readHeaderBlock()
+		if err == io.EOF && ext.pending {
+			err = errHeaderCut
+		}
+		if err != nil {
+			return nil, err
+		}
+		size, ok := parseNumber(r.block.size())
+		if !ok || size < 0 {
+			return nil, fault.Damaged("a header has an invalid size")
+		}
+		switch *r.block.kind() {
+		case typePAX, typeSolarisPAX:
+			ext.pending, ext.gnuKeys = true, isGNUHeaderName(cString(r.block.name()))
+			ext.records, err = r.readRecords(size)
+		case typeLongName:
+			ext.pending = true
+			ext.name, err = r.readLongName(size)
+		case typeLongLink:
+			ext.pending = true
+			ext.link, err = r.readLongName(size)
+		case TypeVolume:
+			r.expect(size)
+		case TypeGlobal:
+			if ext.pending {
+				return nil, fault.Damaged("a global header parts an entry from its extended header")
+			}
+			r.header = Header{Type: TypeGlobal, Name: string(cString(r.block.name()))}
+			r.header.Records, err = r.readRecords(size)
+			return &r.header, err
+		default:
+			if err := r.parseEntry(size, &ext); err != nil {
+				return nil, fault.Entry(r.header.Name, err)
+			}
+			return &r.header, nil
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+// Read reads the current entry's data as it is stored, so without holes.
+func (r *Reader) Read(p []byte) (int, error) {
+	if r.unread == 0 {
+		return 0, io.EOF
+	}
+	n, err := r.source.Read(p[:min(int64(len(p)), r.unread)])
+	r.unread -= int64(n)
+	if err == io.EOF && r.unread > 0 {
+		err = errDataCut
+	}
+	return n, err
+}
+
+// Unread returns how many bytes of data Read has yet to return.
+func (r *Reader) Unread() int64 { return r.unread }
+
+func (r *Reader) expect(size int64) { r.unread, r.padding = size, Padding(size) }
+
+// fill differs from io.ReadFull in keeping the source's own io.EOF apart from
+// the io.ErrUnexpectedEOF of a broken download.
+func (r *Reader) fill(p []byte) (n int, err error) {
+	for n < len(p) && err == nil {
+		var read int
+		read, err = r.source.Read(p[n:])
+		n += read
+	}
+	if n == len(p) && err == io.EOF {
+		err = nil
+	}
+	return n, err
+}
+
+// readBlock pads a final short block with zeros.
+func (r *Reader) readBlock() error {
+	n, err := r.fill(r.block[:])
+	clear(r.block[n:])
+	return err
+}
+
+func (r *Reader) readHeaderBlock() error {
+	if err := r.SkipData(); err != nil {
+		return err
+	}
+	if err := r.source.Skip(r.padding); err != nil {
+		return err // io.EOF too: some writers leave out the last padding
+	}
+	r.padding = 0
+	err := r.readBlock()
+	switch {
+	case err != nil && err != io.EOF:
+		return err
+	case r.block.isZero() && err == nil:
+		return r.readTrailer()
+	case r.block.isZero():
+		return io.EOF
+	case err == nil && r.block.checksumMatches():
+		r.started = true
+		return nil
+	case !r.started:
+		return errNotTar
+	case err == io.EOF:
+		return errHeaderCut
+	}
+	return fault.Damaged("a header's checksum is wrong")
+}
+
+// readTrailer reads what follows the first zero block. Anything may follow a
+// whole end marker except entries, which would otherwise be dropped unseen.
+func (r *Reader) readTrailer() error {
+	for zeroBlocks := 1; ; zeroBlocks++ {
+		err := r.readBlock()
+		switch {
+		case err != nil && err != io.EOF:
+			return err
+		case r.block.isZero() && err == nil:
+			continue
+		case r.block.isZero():
+			return io.EOF
+		case r.block.checksumMatches():
+			return fault.Damaged("entries follow the end of the archive")
+		case !r.started:
+			return errNotTar // a disk image, for one, starts with zeros
+		case zeroBlocks == 1:
+			return fault.Damaged("a block of zeros stands in place of a header")
+		}
+		for err == nil {
+			err = r.readBlock()
+		}
+		return err
+	}
+}
+
+func (r *Reader) readExtension(size int64) ([]byte, error) {
+	if size > r.headerLimit {
+		return nil, fault.Limit("HeaderBytes", r.headerLimit)
+	}
+	r.extension = slices.Grow(r.extension[:0], int(size))[:size]
+	r.padding = Padding(size)
+	_, err := r.fill(r.extension)
+	if err == io.EOF {
+		err = errHeaderCut
+	}
+	return r.extension, err
+}
+
+func (r *Reader) readLongName(size int64) (string, error) {
+	name, err := r.readExtension(size)
+	return string(cString(name)), err
+}
+
+func (r *Reader) readRecords(size int64) ([]Record, error) {
+	text, err := r.readExtension(size)
+	if err != nil {
+		return nil, err
+	}
+	return parseRecords(string(text))
+}
+
+func (r *Reader) parseEntry(size int64, ext *extensions) error {
+	h := &r.header
+	*h = Header{Type: *r.block.kind(), Size: size, GNUKeys: ext.gnuKeys}
+	if err := r.block.parse(h, len(ext.records) > 0); err != nil {
+		return err
+	}
+	sparse, err := h.takeRecords(ext.records)
+	if err != nil {
+		return err
+	}
+	if ext.name != "" {
+		h.Name = ext.name
+	}
+	if ext.link != "" {
+		h.Link = ext.link
+	}
+	switch h.Type {
+	case TypeHardLink, TypeSymlink, TypeChar, TypeBlock, TypeDir, TypeFIFO:
+		h.Size = 0 // these never have data, whatever their size says
+	case typeV7File:
+		if strings.HasSuffix(h.Name, "/") {
+			h.Size = 0
+		}
+	}
+	r.expect(h.Size)
+	if h.Type == typeSparse {
+		err = r.readGNUSparseMap()
+	} else if len(sparse) > 0 {
+		err = r.readPAXSparseMap(sparse)
+	}
+	h.Type = ModernType(h.Type, h.Name, h.Size)
+	return err
+}
+
+// ModernType maps the older spellings of files and directories to today's.
+func ModernType(kind byte, name string, size int64) byte {
+	switch kind {
+	case TypeFile, typeV7File, typeContiguous, typeSparse:
+		if size == 0 && strings.HasSuffix(name, "/") {
+			return TypeDir
+		}
+		return TypeFile
+	case typeDumpDir:
+		return TypeDir
+	}
+	return kind
+}
+
+func (b *block) parse(h *Header, withNames bool) error {
+	valid := true
+	number := func(field []byte) int64 {
+		n, ok := parseNumber(field)
+		valid = valid && ok
+		return n
+	}
+	h.Name, h.Link = b.fullName(), string(cString(b.link()))
+	h.Mode, h.UID, h.GID = number(b.mode()), number(b.uid()), number(b.gid())
+	h.ModTime = time.Unix(number(b.modTime()), 0)
+	if b.isUSTAR() || b.isGNU() {
+		if h.Type == TypeChar || h.Type == TypeBlock {
+			h.DevMajor, h.DevMinor = number(b.devMajor()), number(b.devMinor())
+		}
+		if withNames {
+			h.User, h.Group = string(cString(b.user())), string(cString(b.group()))
+		}
+	}
+	if !valid {
+		return fault.Damaged("the header has an invalid number")
+	}
+	return nil
+}
+
+func (b *block) fullName() string {
+	var prefix []byte
+	switch {
+	case b.isSTAR():
+		prefix = cString(b.starPrefix())
+	case b.isUSTAR():
+		prefix = cString(b.prefix())
+	case b.isGNU() && !(isTime(b.gnuATime()) && isTime(b.gnuCTime())):
+		// Go before 1.8, and so early Docker, wrote a prefix over these times.
+		if prefix = cString(b.prefix()); !isASCII(prefix) {
+			prefix = nil
+		}
+	}
+	if len(prefix) == 0 {
+		return string(cString(b.name()))
+	}
+	return string(prefix) + "/" + string(cString(b.name()))
+}
+
+func isTime(field []byte) bool {
+	_, ok := parseNumber(field)
+	return ok || field[0] == 0
+}
+
+func isASCII(text []byte) bool {
+	return !slices.ContainsFunc(text, func(c byte) bool { return c >= 0x80 })
+}
+
+// isGNUHeaderName tells GNU tar by the folder in which it places extended
+// headers: PaxHeaders, once followed by a process id. Go's is PaxHeaders.0.
+func isGNUHeaderName(name []byte) bool {
+	_, rest, _ := bytes.Cut(name, []byte("PaxHeaders"))
+	return len(rest) > 1 && (rest[0] == '/' || rest[0] == '.' && rest[1] != '0')
+}
