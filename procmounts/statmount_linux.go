@@ -229,7 +229,7 @@ func underByListmount(dir string) ([]*Info, error) {
 	var table []*Info
 	for _, id := range ids {
 		st, err := s.stat(id, wantMountpoint)
-		if err == nil && within(s.text(st, wantMountpoint, st.mountpoint), dir) {
+		if err == nil && mountid.Within(s.text(st, wantMountpoint, st.mountpoint), dir) {
 			var info *Info
 			if info, err = s.info(id); err == nil {
 				table = append(table, info)

@@ -3,21 +3,16 @@ package procmounts
 import (
 	"cmp"
 	"slices"
-	"strings"
-)
 
-// within reports whether path is dir or lies below it. Both are clean.
-func within(path, dir string) bool {
-	rest, ok := strings.CutPrefix(path, dir)
-	return ok && (rest == "" || rest[0] == '/' || dir == "/")
-}
+	"github.com/unionkit/unionkit/internal/mountid"
+)
 
 // unmountOrder returns the mounts within dir that descend from the mount with
 // the id holder, each after whatever is mounted on it or hides it.
 func unmountOrder(table []*Info, dir string, holder int) []*Info {
 	children := make(map[int][]*Info)
 	for _, m := range slices.Backward(table) {
-		if within(m.Mountpoint, dir) {
+		if mountid.Within(m.Mountpoint, dir) {
 			children[m.Parent] = append(children[m.Parent], m)
 		}
 	}

@@ -16,6 +16,12 @@ var (
 	// ErrMismatch says that a target shows, or is held for, something other
 	// than the stack in question.
 	ErrMismatch = errors.New("target has a different mount")
+
+	// ErrNotFlushed says that an aufs's pseudo-links could not be flushed.
+	ErrNotFlushed = errors.New("aufs pseudo-links not flushed")
+
+	// ErrClosed says that a [Manager] has been closed.
+	ErrClosed = errors.New("mount manager is closed")
 )
 
 // Error is a failure to mount or unmount.

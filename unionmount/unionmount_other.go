@@ -7,8 +7,14 @@ import (
 	"errors"
 )
 
-func mount(Call) error { return errors.ErrUnsupported }
+func mount(Call) error                     { return errors.ErrUnsupported }
+func isolateDir(string, Propagation) error { return errors.ErrUnsupported }
+func canonicalPath(string) (string, error) { return "", errors.ErrUnsupported }
 
 func unmount(_ context.Context, target string, _ UnmountOptions) error {
 	return newError("unmount", target, errors.ErrUnsupported)
 }
+
+func (*Manager) get(context.Context, *entry, Stack) error { return errors.ErrUnsupported }
+func (*Manager) put(context.Context, *entry) error        { return errors.ErrUnsupported }
+func (*Manager) cleanup(context.Context, string) error    { return errors.ErrUnsupported }

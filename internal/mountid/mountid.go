@@ -2,6 +2,8 @@
 // mount's root, without reading the mount table or waiting for the filesystem.
 package mountid
 
+import "strings"
+
 // Point describes the mount that a path leads to.
 type Point struct {
 	// IsRoot says that the path is a mount point.
@@ -13,4 +15,24 @@ type Point struct {
 	Unique bool
 	// Dev and Ino are the file's, or 0 where the filesystem would not say.
 	Dev, Ino uint64
+}
+
+// SameMount reports whether two mount points may be those of one mount. Only
+// unique ids make that certain.
+func (p Point) SameMount(q Point) bool {
+	switch {
+	case !p.IsRoot || !q.IsRoot:
+		return false
+	case p.Unique != q.Unique: // the filesystem refused statx for one of them
+		return true
+	case p.Unique || p.Ino == 0 || q.Ino == 0:
+		return p.ID == q.ID
+	}
+	return p == q
+}
+
+// Within reports whether path is dir or lies below it. Both are clean.
+func Within(path, dir string) bool {
+	rest, ok := strings.CutPrefix(path, dir)
+	return ok && (rest == "" || rest[0] == '/' || dir == "/")
 }

@@ -5,7 +5,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"strings"
 
@@ -60,56 +59,57 @@ func stat(path string, follow bool, idMask int) (Point, error) {
 // byDescriptor compares the mount ids that /proc shows for descriptors of the
 // path and of its parent. O_PATH never calls the filesystem's open.
 func byDescriptor(path string, follow bool) (Point, error) {
-	id, resolved, err := describe(path, follow)
+	id, err := idOf(path, follow)
 	if errors.Is(err, errNoProc) {
 		return withoutProc(path, follow)
 	}
+	if err != nil || !follow && isSymlink(path) {
+		return Point{ID: id}, err
+	}
+	resolved, err := Resolve(path)
 	if err != nil {
 		return Point{}, err
 	}
-	if resolved == "/" {
-		return Point{IsRoot: true, ID: id}, nil
+	parentID, err := idOf(filepath.Dir(resolved), true)
+	if err != nil {
+		return Point{}, err
 	}
-	parentID, _, err := describe(filepath.Dir(resolved), true)
-	return Point{IsRoot: id != parentID, ID: id}, err
+	return Point{IsRoot: id != parentID || resolved == "/", ID: id}, nil
 }
 
 var errNoProc = errors.New("no mount ids in /proc")
 
-func describe(path string, follow bool) (id uint64, resolved string, err error) {
+func idOf(path string, follow bool) (uint64, error) {
 	flags := unix.O_PATH | unix.O_CLOEXEC
 	if !follow {
 		flags |= unix.O_NOFOLLOW
 	}
 	fd, err := unix.Open(path, flags, 0)
 	if err != nil {
-		return 0, "", pathError("open", path, err)
+		return 0, pathError("open", path, err)
 	}
 	defer unix.Close(fd)
-
-	runtime.LockOSThread() // thread-self must stay the same thread
-	defer runtime.UnlockOSThread()
-	info, err := os.ReadFile("/proc/thread-self/fdinfo/" + strconv.Itoa(fd))
-	if errors.Is(err, fs.ErrNotExist) {
-		return 0, "", errNoProc
-	}
-	if err != nil {
-		return 0, "", pkgerrors.WithStack(err)
+	info, err := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(fd))
+	if err != nil && !IsMissing(err) {
+		return 0, pkgerrors.WithStack(err)
 	}
 	_, value, _ := strings.Cut(string(info), "mnt_id:\t")
 	value, _, _ = strings.Cut(value, "\n")
-	if id, err = strconv.ParseUint(value, 10, 64); err != nil {
-		return 0, "", errNoProc
+	id, err := strconv.ParseUint(value, 10, 64)
+	if err != nil {
+		return 0, errNoProc
 	}
-	resolved, err = os.Readlink("/proc/thread-self/fd/" + strconv.Itoa(fd))
-	return id, resolved, pkgerrors.WithStack(err)
+	return id, nil
+}
+
+func isSymlink(path string) bool {
+	_, err := os.Readlink(path)
+	return err == nil
 }
 
 func withoutProc(path string, follow bool) (Point, error) {
-	if !follow {
-		if _, err := os.Readlink(path); err == nil {
-			return Point{}, nil
-		}
+	if !follow && isSymlink(path) {
+		return Point{}, nil
 	}
 	mounted, sure, err := mountinfo.MountedFast(path)
 	if err == nil && !sure {

@@ -1,0 +1,83 @@
+package aufs
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	pkgerrors "github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/mountid"
+	"github.com/unionkit/unionkit/unionmount"
+)
+
+func supported() error {
+	if listed, err := isListed(); listed || err != nil {
+		return err
+	}
+	// Naming a filesystem loads its module. With no branches, and on something
+	// that is no directory, the mount cannot succeed.
+	mountErr := unix.Mount("none", os.DevNull, "aufs", 0, "")
+	if listed, err := isListed(); listed || err != nil {
+		return err
+	}
+	if errors.Is(mountErr, unix.ENODEV) || mountid.IsMissing(unix.Access("/proc/modules", unix.F_OK)) {
+		return errNoAUFS
+	}
+	return fmt.Errorf("aufs is not loaded, and this process cannot ask for it: %w", mountErr)
+}
+
+func isListed() (bool, error) {
+	list, err := os.ReadFile("/proc/filesystems")
+	return bytes.Contains(list, []byte("\taufs\n")), pkgerrors.WithStack(err)
+}
+
+func probe(ctx context.Context, dir string) error {
+	if dir == "" { // which MkdirTemp would take for /tmp
+		return pkgerrors.Wrap(unix.ENOENT, "no directory to probe")
+	}
+	if err := supported(); err != nil {
+		return err
+	}
+	scratch, err := os.MkdirTemp(dir, ".aufs-probe")
+	if err != nil {
+		return verdict(err)
+	}
+	merged := scratch + "/merged"
+	answer := tryMount(ctx, Stack{Lowers: []string{scratch + "/lower"}, Upper: scratch + "/upper"}, merged)
+	// Nothing may be deleted through the mount.
+	err = unionmount.Unmount(context.WithoutCancel(ctx), merged, unionmount.UnmountOptions{IgnoreFlushError: true})
+	if err == nil {
+		err = pkgerrors.WithStack(os.RemoveAll(scratch))
+	}
+	if err != nil {
+		return err
+	}
+	return verdict(answer)
+}
+
+func tryMount(ctx context.Context, s Stack, merged string) error {
+	lower := s.Lowers[0]
+	err := errors.Join(os.Mkdir(lower, 0o700), os.Mkdir(s.Upper, 0o700), os.Mkdir(merged, 0o700),
+		os.WriteFile(lower+"/changed", nil, 0o600), os.WriteFile(lower+"/removed", nil, 0o600))
+	if err != nil {
+		return err
+	}
+	if err := s.Mount(ctx, merged); err != nil {
+		return err
+	}
+	return errors.Join(os.WriteFile(merged+"/changed", []byte("new"), 0o600), os.Remove(merged+"/removed"))
+}
+
+// verdict tells a refusal from an accident, such as a full disk.
+func verdict(err error) error {
+	for _, refusal := range []unix.Errno{unix.EINVAL, unix.EPERM, unix.EACCES, unix.EROFS} {
+		if errors.Is(err, refusal) {
+			return fmt.Errorf("%w: %w", errors.ErrUnsupported, err)
+		}
+	}
+	return err
+}

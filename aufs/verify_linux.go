@@ -1,0 +1,142 @@
+package aufs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/aufsctl"
+	"github.com/unionkit/unionkit/internal/octal"
+	"github.com/unionkit/unionkit/internal/retry"
+	"github.com/unionkit/unionkit/procmounts"
+	"github.com/unionkit/unionkit/unionmount"
+)
+
+func branches(path string) ([]Branch, error) {
+	fs, err := aufsctl.Open(path)
+	if err != nil {
+		return nil, opError("list branches of", path, err)
+	}
+	defer fs.Close()
+	found, err := fs.Branches()
+	var list []Branch
+	for _, b := range found {
+		list = append(list, Branch{Path: b.Path, Writable: b.Writable, Whiteouts: b.Whiteouts})
+	}
+	return list, err
+}
+
+// opError is the error of any operation on a mounted aufs.
+func opError(op, path string, err error) error {
+	if errors.Is(err, aufsctl.ErrNotAUFS) {
+		err = fmt.Errorf("%w: %w", unionmount.ErrMismatch, err)
+	}
+	return pkgerrors.WithStack(&unionmount.Error{Op: op, Path: path, Err: err})
+}
+
+func (s Stack) verify(ctx context.Context, target string) error {
+	if err := ctx.Err(); err != nil {
+		return opError("verify", target, err)
+	}
+	info, err := procmounts.Lookup(target)
+	if err != nil {
+		return err
+	}
+	difference := s.compareOptions(info)
+	if difference == "" {
+		var mounted []Branch
+		err := retry.Do(ctx, 0, aufsctl.IsTransient, func() (err error) {
+			mounted, err = branches(target)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		difference = s.compareBranches(mounted)
+	}
+	if difference != "" {
+		return opError("verify", target, fmt.Errorf("%w: %s", unionmount.ErrMismatch, difference))
+	}
+	return nil
+}
+
+// compareOptions describes the first difference between info and s, if any.
+func (s Stack) compareOptions(info *procmounts.Info) string {
+	if info.FSType != "aufs" {
+		return "its type is " + info.FSType
+	}
+	if info.Root != "/" {
+		return "it shows only " + info.Root
+	}
+	if label := labelOf(info.VFSOptions); label != s.Label {
+		return fmt.Sprintf("its label is %q", label)
+	}
+	present := strings.Split(info.Options+","+info.VFSOptions, ",")
+	for _, option := range []struct {
+		name string
+		want Toggle
+	}{
+		{"ro", toggle(!s.writable())},
+		{"nosuid", toggle(s.NoSuid)},
+		{"nodev", toggle(s.NoDev)},
+		{"noexec", toggle(s.NoExec)},
+		{"dio", toggle(s.DirectIO)},
+		{"acl", s.ACL},
+		{"dirperm1", s.DirPerm1},
+		// Each of these breaks hard links, or shows whiteouts.
+		{"noxino", Off},
+		{"noplink", Off},
+		{"shwh", Off},
+	} {
+		if has := slices.Contains(present, option.name); has && option.want == Off {
+			return "it has " + option.name
+		} else if !has && option.want == On {
+			return "it lacks " + option.name
+		}
+	}
+	return ""
+}
+
+func toggle(on bool) Toggle {
+	if on {
+		return On
+	}
+	return Off
+}
+
+// labelOf finds the context option, which is quoted if it has a comma.
+func labelOf(options string) string {
+	_, label, _ := strings.Cut(options, ",context=")
+	end := ","
+	if rest, quoted := strings.CutPrefix(label, `"`); quoted {
+		label, end = rest, `"`
+	}
+	label, _, _ = strings.Cut(label, end)
+	return octal.Unescape(label)
+}
+
+// compareBranches is like compareOptions. It knows directories by identity.
+func (s Stack) compareBranches(mounted []Branch) string {
+	want, err := distinct(s, identify)
+	if err != nil {
+		return err.Error()
+	}
+	if len(mounted) != len(want) {
+		return fmt.Sprintf("it has %d branches, not %d", len(mounted), len(want))
+	}
+	for i, got := range mounted {
+		gotID, gotErr := identify(got.Path)
+		wantID, wantErr := identify(want[i].Path)
+		if gotErr != nil || wantErr != nil || gotID != wantID {
+			return fmt.Sprintf("branch %d is %s, not %s", i, got.Path, want[i].Path)
+		}
+		if got.Writable != want[i].Writable || !got.Whiteouts {
+			return fmt.Sprintf("branch %d is not mounted as %s", i, want[i].spec())
+		}
+	}
+	return ""
+}

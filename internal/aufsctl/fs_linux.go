@@ -1,0 +1,239 @@
+package aufsctl
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"syscall"
+	"unsafe"
+
+	pkgerrors "github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/octal"
+)
+
+// From aufs's include/uapi/linux/aufs_type.h.
+const (
+	Magic     = 0x61756673
+	rootInode = 2
+
+	permWritable  = 1
+	permWhiteouts = 1 << 12
+
+	branchInfoSize = 4096
+
+	// The direction bits differ between architectures, so they are borrowed.
+	ioctlRead  = unix.FS_IOC_GETFLAGS & 0xe0000000
+	ioctlWrite = unix.FS_IOC_SETFLAGS & 0xe0000000
+
+	ioctlBranchFD   = ioctlWrite | 8<<16 | 'A'<<8 | 2
+	ioctlInodeBusy  = ioctlRead | ioctlWrite | 24<<16 | 'A'<<8 | 3
+	ioctlBranchInfo = ioctlWrite | branchInfoSize<<16 | 'A'<<8 | 5
+)
+
+const openDir = unix.O_RDONLY | unix.O_DIRECTORY | unix.O_CLOEXEC
+
+var (
+	// ErrNotAUFS says that a path is on another filesystem.
+	ErrNotAUFS = errors.New("not an aufs")
+	// ErrNotRoot says that a path is on aufs but cannot reach all its names.
+	ErrNotRoot = errors.New("not the root of its aufs")
+	// ErrMaintenance says that another thread is in pseudo-link maintenance
+	// mode. To unmount meanwhile would hang for good.
+	ErrMaintenance = fmt.Errorf("aufs is in pseudo-link maintenance mode: %w", unix.EBUSY)
+)
+
+// IsTransient reports whether an operation that failed with err may work later.
+func IsTransient(err error) bool {
+	return errors.Is(err, unix.EBUSY) || errors.Is(err, unix.EAGAIN)
+}
+
+// InKernel reports whether the kernel may have aufs loaded.
+func InKernel() bool {
+	return unix.Access("/proc/fs/aufs", unix.F_OK) == nil || unix.Access("/proc/fs", unix.F_OK) != nil
+}
+
+// IsAUFS reports whether path, a file on the device dev, is on aufs.
+func IsAUFS(path string, dev uint64) bool {
+	if !InKernel() {
+		return false
+	}
+	// statfs would wait for the server of a FUSE or NFS mount. Those register
+	// a backing device under their number, and aufs does not.
+	if unix.Access(fmt.Sprintf("/sys/class/bdi/%d:%d", unix.Major(dev), unix.Minor(dev)), unix.F_OK) == nil {
+		return false
+	}
+	var st unix.Statfs_t
+	return unix.Statfs(path, &st) == nil && st.Type == Magic
+}
+
+// FS is an open directory of an aufs. It keeps the mount busy, which turns a
+// concurrent unmount into EBUSY where it could otherwise hang.
+type FS struct {
+	fd       int
+	path     string
+	dev      uint64
+	isRoot   bool
+	readOnly bool
+}
+
+// Open opens the directory path. It fails with ErrNotAUFS on any other filesystem.
+func Open(path string) (*FS, error) {
+	fd, err := unix.Open(path, openDir, 0)
+	if err != nil {
+		if unix.Stat(path, new(unix.Stat_t)) == unix.EAGAIN {
+			return nil, ErrMaintenance
+		}
+		return nil, pathError("open", path, err)
+	}
+	f := &FS{fd: fd, path: path}
+	if err := f.describe(); err != nil {
+		f.Close()
+		return nil, err
+	}
+	return f, nil
+}
+
+func (f *FS) describe() error {
+	var (
+		fsStat unix.Statfs_t
+		stat   unix.Stat_t
+	)
+	err := unix.Fstatfs(f.fd, &fsStat)
+	if err == nil && fsStat.Type != Magic {
+		return ErrNotAUFS
+	}
+	if err == nil {
+		err = unix.Fstat(f.fd, &stat)
+	}
+	if errors.Is(err, unix.EAGAIN) {
+		return ErrMaintenance
+	}
+	if err != nil {
+		return pathError("stat", f.path, err)
+	}
+	f.dev = uint64(stat.Dev) //nolint:unconvert // 32 bits on MIPS
+	f.isRoot = stat.Ino == rootInode
+	f.readOnly = fsStat.Flags&unix.ST_RDONLY != 0
+	return nil
+}
+
+// Close releases the mount.
+func (f *FS) Close() { unix.Close(f.fd) }
+
+// IsRoot reports whether f is the root directory of its filesystem.
+func (f *FS) IsRoot() bool { return f.isRoot }
+
+// Writable reports whether anything can be written through f's mount.
+func (f *FS) Writable() bool {
+	if f.readOnly {
+		return false
+	}
+	fd, err := f.openBranch(nil)
+	if err == nil {
+		unix.Close(fd)
+	}
+	return !errors.Is(err, unix.ENOENT)
+}
+
+// A Branch is one layer of a mounted aufs.
+type Branch struct {
+	Path      string
+	Writable  bool
+	Whiteouts bool
+	id        int16
+}
+
+// Branches lists the branches, topmost first.
+func (f *FS) Branches() ([]Branch, error) {
+	count, err := f.ioctl(ioctlBranchInfo, nil)
+	if err != nil {
+		return nil, pathError("count branches of", f.path, err)
+	}
+	// The kernel is not told the buffer's size. Should a branch be added now,
+	// it must run into a page that it cannot write, not into Go's heap.
+	page := os.Getpagesize()
+	size := (count*branchInfoSize + page - 1) / page * page
+	buf, err := unix.Mmap(-1, 0, size+page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return nil, pathError("list branches of", f.path, err)
+	}
+	defer unix.Munmap(buf) //nolint:errcheck // fails only for a bad address
+	if err = unix.Mprotect(buf[size:], unix.PROT_NONE); err == nil {
+		_, err = f.ioctl(ioctlBranchInfo, unsafe.Pointer(&buf[0]))
+	}
+	if errors.Is(err, unix.EFAULT) {
+		err = unix.EAGAIN
+	}
+	if err != nil {
+		return nil, pathError("list branches of", f.path, err)
+	}
+	return parseBranches(buf[:size]), nil
+}
+
+// parseBranches reads an array of union aufs_brinfo, as far as it is filled.
+func parseBranches(buf []byte) []Branch {
+	var branches []Branch
+	for ; len(buf) > 0; buf = buf[branchInfoSize:] {
+		perm := binary.NativeEndian.Uint32(buf[4:])
+		if perm == 0 {
+			break
+		}
+		branches = append(branches, Branch{
+			Path:      octal.Unescape(unix.ByteSliceToString(buf[8:branchInfoSize])),
+			Writable:  perm&permWritable != 0,
+			Whiteouts: perm&(permWritable|permWhiteouts) != 0,
+			id:        int16(binary.NativeEndian.Uint16(buf)),
+		})
+	}
+	return branches
+}
+
+// branchRequest is struct aufs_wbr_fd.
+type branchRequest struct {
+	_  uint32
+	id int16
+	_  int16
+}
+
+// openBranch opens the root of a writable branch: the first if request is nil.
+func (f *FS) openBranch(request *branchRequest) (int, error) {
+	// aufs never sets close-on-exec, even on request.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
+	fd, err := f.ioctl(ioctlBranchFD, unsafe.Pointer(request))
+	if err != nil {
+		return -1, pathError("open writable branch of", f.path, err)
+	}
+	unix.CloseOnExec(fd)
+	return fd, nil
+}
+
+// branchInode returns the inode number that the file with the aufs number inode
+// has in the branch at index, or 0 if it is not there or not in memory.
+func (f *FS) branchInode(inode uint64, index int) (uint64, error) {
+	request := struct { // aufs_ibusy
+		inode, branchInode uint64
+		index              int16
+		_                  [3]int16
+	}{inode: inode, index: int16(index)}
+	if _, err := f.ioctl(ioctlInodeBusy, unsafe.Pointer(&request)); err != nil {
+		return 0, pathError("look up pseudo-link in", f.path, err)
+	}
+	return request.branchInode, nil
+}
+
+func (f *FS) ioctl(request uintptr, arg unsafe.Pointer) (int, error) {
+	result, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(f.fd), request, uintptr(arg))
+	if errno != 0 {
+		return -1, errno
+	}
+	return int(result), nil
+}
+
+func pathError(op, path string, err error) error {
+	return pkgerrors.WithStack(&fs.PathError{Op: op, Path: path, Err: err})
+}

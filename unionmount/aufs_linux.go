@@ -1,0 +1,92 @@
+package unionmount
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	pkgerrors "github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/aufsctl"
+	"github.com/unionkit/unionkit/procmounts"
+)
+
+// errFlushedLate is the one failure after which the mount is gone.
+var errFlushedLate = errors.New("unmounted, but a last write to a hard-linked file may be lost")
+
+func isAUFSEntry(m *procmounts.Info) bool { return m.FSType == "aufs" }
+
+// unmountAUFS makes one attempt to flush and unmount the aufs at path.
+func unmountAUFS(ctx context.Context, path string, opts UnmountOptions) error {
+	clone, writable, err := flushBeforeUnmount(ctx, path)
+	if clone != nil {
+		defer clone.Close()
+	}
+	if err != nil && !mayGoOn(ctx, path, err, opts) {
+		return fmt.Errorf("%w: %w", ErrNotFlushed, err)
+	}
+	detach := opts.Lazy && (!writable || opts.DetachBusyAUFS)
+	if err := umount2(path, detach); err != nil {
+		if opts.Lazy && !detach && errors.Is(err, unix.EBUSY) {
+			return pkgerrors.Wrap(err, "a writable aufs is not detached while in use")
+		}
+		return err
+	}
+	if clone == nil {
+		return nil
+	}
+	// A whole open, write and close fits between the flush and the unmount.
+	// The clone has kept the filesystem alive so that this is not lost either.
+	if err := clone.FlushDetached(context.WithoutCancel(ctx)); err != nil && !opts.IgnoreFlushError {
+		// %v, because a retry would find nothing mounted and report success.
+		return fmt.Errorf("%w: %w: %v", ErrNotFlushed, errFlushedLate, err) //nolint:errorlint // as above
+	}
+	return nil
+}
+
+// flushBeforeUnmount leaves no descriptor on the mount at path. The clone is nil
+// where there is no need or no way to make one.
+func flushBeforeUnmount(ctx context.Context, path string) (clone *aufsctl.FS, writable bool, err error) {
+	fs, err := aufsctl.Open(path)
+	if errors.Is(err, unix.ENOTDIR) { // a bind mount of one file
+		err = aufsctl.ErrNotRoot
+	}
+	if err != nil {
+		return nil, true, err
+	}
+	defer fs.Close()
+	writable = fs.Writable()
+	if err := fs.Flush(ctx); err != nil || !writable || !fs.IsRoot() {
+		return nil, writable, err
+	}
+	clone, _ = fs.Clone()
+	return clone, true, nil
+}
+
+// mayGoOn decides whether to unmount although the flush failed with err.
+func mayGoOn(ctx context.Context, path string, err error, opts UnmountOptions) bool {
+	switch {
+	case errors.Is(err, aufsctl.ErrMaintenance), errors.Is(err, unix.EAGAIN), ctx.Err() != nil:
+		return false
+	case opts.IgnoreFlushError:
+		return true
+	}
+	return (errors.Is(err, aufsctl.ErrNotRoot) || errors.Is(err, unix.EROFS)) && canFlushElsewhere(path)
+}
+
+// canFlushElsewhere reports whether the filesystem at path also has a writable
+// mount of its root, whose own unmount will flush it.
+func canFlushElsewhere(path string) bool {
+	this, err := procmounts.Lookup(path)
+	if err != nil {
+		return false
+	}
+	all, err := procmounts.All()
+	return err == nil && slices.ContainsFunc(all, func(m *procmounts.Info) bool {
+		return m.ID != this.ID && m.Major == this.Major && m.Minor == this.Minor && m.Root == "/" &&
+			strings.HasPrefix(m.Options, "rw") && strings.HasPrefix(m.VFSOptions, "rw")
+	})
+}

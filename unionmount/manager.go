@@ -1,0 +1,238 @@
+package unionmount
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/mountid"
+)
+
+// ManagerOptions adjusts a [Manager].
+type ManagerOptions struct {
+	// Unmount applies to Put and Cleanup. For Put, Recursive means the mounts
+	// within the one being released.
+	Unmount UnmountOptions
+
+	// MaxDeferred, if positive, makes the last Put of an overlay detach it and
+	// return, leaving the teardown, which syncs the whole upper filesystem, to
+	// the background. With that many pending, Put waits for its own. Other
+	// filesystems are unmounted as usual.
+	//
+	// Such a Put cannot notice a busy mount. If a process still uses it, or a
+	// child that has yet to execute has inherited it, Put and Wait succeed and
+	// the overlay lives on until that ends. Mounts within it are detached too.
+	MaxDeferred int
+
+	// Observer is told of each [Event], concurrently for different targets and
+	// in order for each. Calls for that target wait until it returns, so it must
+	// not make one itself, nor call Cleanup or Close.
+	Observer func(Event)
+}
+
+// A Manager mounts a [Stack] for its first user and unmounts it after its last.
+//
+// Calls for one target take turns, and leave the queue when their context ends.
+// Calls for different targets never wait for each other. All spellings of a
+// path, relative or through symlinks, are one target.
+//
+// A Manager keeps nothing on disk. A mount that it finds already there counts as
+// one reference, held by a container that survived a restart. Two Managers must
+// not share a target.
+type Manager struct {
+	opts     ManagerOptions
+	deferred chan struct{} // holds one value for each pending teardown
+	silenced atomic.Bool   // Close has returned
+
+	mu      sync.Mutex // guards what follows, and is never held while waiting
+	entries map[string]*entry
+	calls   int // under way, pending teardowns included
+	closed  bool
+	drained chan struct{} // closed once closed is set and calls is 0
+}
+
+// An entry is the state of one target, kept while it is mounted or in use.
+type entry struct {
+	path  string
+	users int           // that hold or await the turn; guarded by Manager.mu
+	turn  chan struct{} // full while someone holds the turn
+
+	// The rest belongs to whoever holds the turn.
+	refs  int
+	mount mountid.Point // the zero Point once it is known to be gone
+	stack Stack         // nil if adopted by Put
+	key   string
+	// teardown, if a call leaves one, inherits its turn and runs in the background.
+	teardown func()
+}
+
+// NewManager returns a Manager that holds no mounts.
+func NewManager(opts ManagerOptions) *Manager {
+	return &Manager{
+		opts:     opts,
+		deferred: make(chan struct{}, max(opts.MaxDeferred, 0)),
+		entries:  make(map[string]*entry),
+		drained:  make(chan struct{}),
+	}
+}
+
+// Get takes a reference to s at target, an existing directory, and mounts it if
+// need be. If it fails it takes none, and the next caller in line tries afresh.
+//
+// The error matches [ErrMismatch] if target is held for a stack with another
+// Key, or has a mount that s.Verify rejects; Get never mounts on top of one. A
+// mount that was removed from outside is made again. A panic in s is returned
+// as an error.
+func (m *Manager) Get(ctx context.Context, target string, s Stack) error {
+	if err := ctx.Err(); err != nil {
+		return newError("mount", target, err)
+	}
+	return m.withTurn(ctx, "mount", target, func(e *entry) error { return m.get(ctx, e, s) })
+}
+
+// Put gives up a reference to target, and with the last one unmounts it. If it
+// fails the reference is still held, and Put can be called again.
+//
+// Put removes no mount but its own. If that has been removed from outside, Put
+// succeeds; if another covers it, the error matches EBUSY. For a target that is
+// neither held nor mounted it matches procmounts.ErrNotMounted.
+func (m *Manager) Put(ctx context.Context, target string) error {
+	return m.withTurn(ctx, "unmount", target, func(e *entry) error { return m.put(ctx, e) })
+}
+
+// Wait returns once earlier calls for target have finished, a deferred teardown
+// included. Call it between Put and deleting the upper directory.
+func (m *Manager) Wait(ctx context.Context, target string) error {
+	return m.withTurn(ctx, "wait for", target, func(*entry) error { return nil })
+}
+
+// Cleanup unmounts, in parallel, all that the mount table shows at or under dir,
+// whoever mounted it, and forgets the references to it. It goes on past failures
+// and returns them all. It does not stop a concurrent Get from mounting anew.
+func (m *Manager) Cleanup(ctx context.Context, dir string) error {
+	if !m.beginCall() {
+		return newError("clean up", dir, ErrClosed)
+	}
+	defer m.endCall()
+	return m.cleanup(ctx, dir)
+}
+
+// Close makes later calls fail with [ErrClosed], and waits for those under way
+// and for deferred teardowns. Mounts that are held stay in place, for the next
+// process to adopt. If ctx ends first the work goes on unobserved, and Close can
+// be called again. Either way no call of the observer begins after it returns.
+func (m *Manager) Close(ctx context.Context) error {
+	defer m.silenced.Store(true)
+	m.mu.Lock()
+	idle := m.calls == 0
+	if idle && !m.closed {
+		close(m.drained)
+	}
+	m.closed = true
+	m.mu.Unlock()
+	if idle {
+		return nil
+	}
+	select {
+	case <-m.drained:
+		return nil
+	case <-ctx.Done():
+		return pkgerrors.Wrap(ctx.Err(), "close mount manager")
+	}
+}
+
+func (m *Manager) beginCall() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if !m.closed {
+		m.calls++
+	}
+	return !m.closed
+}
+
+func (m *Manager) endCall() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.calls--; m.closed && m.calls == 0 {
+		close(m.drained)
+	}
+}
+
+// withTurn runs work as one call, holding the turn of target.
+func (m *Manager) withTurn(ctx context.Context, op, target string, work func(*entry) error) error {
+	if !m.beginCall() {
+		return newError(op, target, ErrClosed)
+	}
+	path, err := canonicalPath(target)
+	var e *entry
+	if err == nil {
+		e, err = m.takeTurn(ctx, path)
+	}
+	if err != nil {
+		m.endCall()
+		return newError(op, target, err)
+	}
+	defer m.finish(e)
+	return work(e)
+}
+
+// finish ends a turn and its call, after any teardown that it has left.
+func (m *Manager) finish(e *entry) {
+	teardown := e.teardown
+	if teardown == nil {
+		m.endTurn(e)
+		m.endCall()
+		return
+	}
+	e.teardown = nil
+	go func() {
+		defer m.finish(e)
+		teardown()
+	}()
+}
+
+func (m *Manager) takeTurn(ctx context.Context, path string) (*entry, error) {
+	m.mu.Lock()
+	e := m.entries[path]
+	if e == nil {
+		e = &entry{path: path, turn: make(chan struct{}, 1)}
+		m.entries[path] = e
+	}
+	e.users++
+	m.mu.Unlock()
+
+	select {
+	case e.turn <- struct{}{}: // even if ctx has ended, so that a late Put works
+		return e, nil
+	default:
+	}
+	select {
+	case e.turn <- struct{}{}:
+		return e, nil
+	case <-ctx.Done():
+		m.leave(e)
+		return nil, ctx.Err()
+	}
+}
+
+func (m *Manager) endTurn(e *entry) {
+	<-e.turn
+	m.leave(e)
+}
+
+func (m *Manager) leave(e *entry) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	// With no users nobody holds the turn, so refs can be read.
+	if e.users--; e.users == 0 && e.refs == 0 {
+		delete(m.entries, e.path)
+	}
+}
+
+func (m *Manager) observe(event Event) {
+	if m.opts.Observer != nil && !m.silenced.Load() {
+		m.opts.Observer(event)
+	}
+}
