@@ -1,0 +1,87 @@
+package fscontext
+
+import (
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// MaxString is the length of the longest value that fsconfig takes.
+const MaxString = 255
+
+// Error is a call that the kernel refused.
+type Error struct {
+	Err     error  // the errno
+	Message string // empty where the kernel wrote only to its log
+}
+
+func (e *Error) Error() string {
+	if e.Message == "" {
+		return e.Err.Error()
+	}
+	return e.Err.Error() + " (" + e.Message + ")"
+}
+
+func (e *Error) Unwrap() error { return e.Err }
+
+// Context is a filesystem that is being configured.
+type Context struct{ fd int }
+
+// Open starts a filesystem of the given type.
+func Open(fsType string) (Context, error) {
+	fd, err := unix.Fsopen(fsType, unix.FSOPEN_CLOEXEC)
+	return Context{fd}, err
+}
+
+// Close releases the context, and the filesystem unless it has been mounted.
+func (c Context) Close() { unix.Close(c.fd) }
+
+// IsLegacy reports whether the kernel merely collects the options into one
+// page for an old-style parser. Such a context takes any key, so one that is
+// legacy has been spoilt by the question.
+func (c Context) IsLegacy() bool { return c.SetFlag("no-such-option") == nil }
+
+// SetFlag sets an option that has no value.
+func (c Context) SetFlag(key string) error { return c.explain(unix.FsconfigSetFlag(c.fd, key)) }
+
+// SetString sets an option to at most MaxString bytes.
+func (c Context) SetString(key, value string) error {
+	return c.explain(unix.FsconfigSetString(c.fd, key, value))
+}
+
+// SetFD sets an option to an open file.
+func (c Context) SetFD(key string, fd int) error { return c.explain(unix.FsconfigSetFd(c.fd, key, fd)) }
+
+// Create builds the filesystem.
+func (c Context) Create() error { return c.explain(unix.FsconfigCreate(c.fd)) }
+
+// Mount returns a descriptor of a detached mount of the created filesystem,
+// with the given MOUNT_ATTR_* flags.
+func (c Context) Mount(attrs int) (int, error) {
+	fd, err := unix.Fsmount(c.fd, unix.FSMOUNT_CLOEXEC, attrs)
+	return fd, c.explain(err)
+}
+
+// Attach puts a detached mount on target, following symlinks as mount(2) does.
+func Attach(mountFD int, target string) error {
+	return unix.MoveMount(mountFD, "", unix.AT_FDCWD, target,
+		unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_SYMLINKS)
+}
+
+// explain drains the context's log, so that no message outlives its failure.
+func (c Context) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	var messages []string
+	buf := make([]byte, 2*unix.PathMax) // a message can quote a path
+	for {
+		n, readErr := unix.Read(c.fd, buf)
+		if readErr != nil || n == 0 {
+			return &Error{Err: err, Message: strings.Join(messages, "; ")}
+		}
+		if message, isError := strings.CutPrefix(string(buf[:n]), "e "); isError {
+			messages = append(messages, strings.TrimSpace(message))
+		}
+	}
+}

@@ -1,0 +1,18 @@
+// Package overlay mounts a [Stack] of directories as Linux's overlayfs, and
+// says what the kernel can do ([Probe], [Advisories]).
+//
+// Every stack of 1 to [MaxLowers] lowers mounts, whatever the length and the
+// characters of its paths. A mount has all of its layers and the features that
+// were asked for, or it fails and leaves nothing behind. Index, metacopy and
+// redirects are off unless asked for, whatever the module's defaults. The mount
+// table shows real paths where it can, but never gets a line over 64 KiB.
+//
+// The package does not look into layers: it is for the caller to know their
+// format ([Stack.UserXattr]), to leave them unchanged while they are mounted,
+// and not to mount one upper directory twice at once. It needs Linux 4.19 and
+// /proc. Use [unionmount.Unmount] to unmount.
+//
+// Everything is safe for concurrent use. [Stack.Plan], [Stack.Key] and
+// [Advisories] work on every system; the rest gives [errors.ErrUnsupported]
+// except on Linux.
+package overlay

@@ -1,0 +1,18 @@
+//go:build !linux
+
+package overlay
+
+import (
+	"context"
+	"errors"
+)
+
+type restrictions struct{}
+
+func mount(_ context.Context, _ Stack, target string, _ restrictions) error {
+	return newError("mount", target, errors.ErrUnsupported)
+}
+
+func verify(_ context.Context, _ Stack, target string) error {
+	return newError("verify", target, errors.ErrUnsupported)
+}

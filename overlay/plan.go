@@ -1,0 +1,165 @@
+package overlay
+
+import (
+	"strings"
+
+	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/unionmount"
+)
+
+// paddedSource marks a planned mount whose bottom layer is an empty tmpfs.
+const paddedSource = "overlay-padded"
+
+// Plan returns the calls that mount s on target, for callers who mount
+// elsewhere. It touches no file, so it knows a repeated lower only by its
+// spelling, and leaves relative paths relative.
+//
+// There is one call, except for a single lower with no Upper. The kernel wants
+// two, so an empty tmpfs goes on target first to be the other; both mounts are
+// removed by [unionmount.Unmount].
+//
+// A stack that does not fit a page is an error that matches
+// [unionmount.ErrDataTooLong]. Id maps and FUSEProgram cannot be expressed as
+// calls, and match [io/fs.ErrInvalid]. [Stack.Mount] has none of these limits.
+func (s Stack) Plan(target string) ([]unionmount.Call, error) {
+	calls, err := plan(s, target)
+	if err != nil {
+		return nil, newError("plan", target, err)
+	}
+	return calls, nil
+}
+
+func plan(s Stack, target string) ([]unionmount.Call, error) {
+	p, err := newSpec(s, "")
+	if err != nil {
+		return nil, err
+	}
+	if err := p.checkDepth(); err != nil {
+		return nil, err
+	}
+	if len(s.UIDMap) > 0 || s.FUSEProgram != "" {
+		return nil, invalidf("id maps and FUSEProgram need Mount")
+	}
+	if err := checkTarget(target); err != nil {
+		return nil, err
+	}
+	var calls []unionmount.Call
+	source := fsType
+	if p.needsFiller() {
+		filler := tidy("", target)
+		if within(p.dirs[0].name, filler) {
+			return nil, invalidf("a single lower that the target covers needs Mount")
+		}
+		calls = append(calls, unionmount.Call{Source: "tmpfs", Target: target, FSType: "tmpfs", Flags: flagReadOnly})
+		p.dirs = append(p.dirs, directory{role: roleLower, path: target, name: filler})
+		source = paddedSource
+	}
+	call, err := p.call(source, target)
+	if err != nil {
+		return nil, err
+	}
+	return append(calls, call), nil
+}
+
+func checkTarget(target string) error {
+	if target == "" || strings.Contains(target, "\x00") {
+		return invalidf("target %q is empty or has a NUL", target)
+	}
+	return nil
+}
+
+// call returns the one mount(2) that names all of p.dirs.
+func (p *spec) call(source, target string) (unionmount.Call, error) {
+	data, err := unionmount.NewData(unionmount.DataOptions{PageSize: p.stack.PageSize, Label: p.stack.Label})
+	if err != nil {
+		return unionmount.Call{}, err
+	}
+	if err := p.addOptions(data); err != nil {
+		return unionmount.Call{}, err
+	}
+	// Only pages of 16 KiB and more can hold this much.
+	if tableWidth(data.String()) > p.lineBudget(target) {
+		return unionmount.Call{}, pkgerrors.Wrap(unionmount.ErrDataTooLong, "the mount table would get a line over 64 KiB")
+	}
+	return unionmount.Call{Source: source, Target: target, FSType: fsType, Flags: p.flags, Data: data.String()}, nil
+}
+
+func (p *spec) addOptions(data *unionmount.Data) error {
+	// The paths go last, where a quote in one hides no option from SELinux.
+	for _, option := range p.options {
+		if err := data.Add(option); err != nil {
+			return err
+		}
+	}
+	lowers := p.lowers()
+	if err := data.Add("lowerdir=" + escape(lowers[0].name)); err != nil {
+		return err
+	}
+	for _, dir := range lowers[1:] {
+		separator := ":"
+		if dir.role == roleData {
+			separator = "::"
+		}
+		if err := data.Extend(separator, escape(dir.name)); err != nil {
+			return err
+		}
+	}
+	for _, dir := range p.dirs[:len(p.dirs)-len(lowers)] {
+		if err := data.Add(dir.role.key() + "=" + escape(dir.name)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// escape spells a path for mount(2)'s data.
+func escape(path string) string {
+	if !strings.ContainsAny(path, `\,:`) {
+		return path
+	}
+	var escaped strings.Builder
+	for i := range len(path) {
+		// Security modules see the data first, split it at every comma, escaped or
+		// not, and take out what they know. They do not know `\context=`.
+		if strings.IndexByte(`\,:`, path[i]) >= 0 || i > 0 && path[i-1] == ',' && startsLikeSecurityOption(path[i:]) {
+			escaped.WriteByte('\\')
+		}
+		escaped.WriteByte(path[i])
+	}
+	return escaped.String()
+}
+
+func startsLikeSecurityOption(text string) bool {
+	for _, option := range []string{"context", "fscontext", "defcontext", "rootcontext", "seclabel", "smackfs"} {
+		if strings.HasPrefix(text, option) {
+			return true
+		}
+	}
+	return false
+}
+
+// lineBudget returns how many bytes of the mount table p's directories may take.
+// One line over 64 KiB makes the whole table unreadable to containerd, moby and
+// podman.
+func (p *spec) lineBudget(target string) int {
+	const (
+		maxLine = 64 << 10
+		// For the other fields, and for the lines of bind mounts of this one, which
+		// repeat its options beside a root and a mount point of their own.
+		reserve = 4 << 10
+	)
+	return maxLine - reserve - tableWidth(target) - tableWidth(p.stack.Label) - len(strings.Join(p.options, ","))
+}
+
+// tableWidth returns the length of text with the mount table's octal escapes.
+func tableWidth(text string) int {
+	width := len(text)
+	for i := range len(text) {
+		switch text[i] {
+		case ' ', '\t', '\n', '\\', ',':
+			width += len("040")
+		}
+	}
+	return width
+}

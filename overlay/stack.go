@@ -1,0 +1,153 @@
+package overlay
+
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+
+	"github.com/unionkit/unionkit/unionmount"
+)
+
+// MaxLowers is the kernel's limit on Lowers and DataLowers together.
+const MaxLowers = 500
+
+// A Stack describes one overlay mount. Only Lowers is required.
+type Stack struct {
+	// Lowers are the read-only layers, topmost first. A directory that is there
+	// twice, under whatever names, keeps its topmost place.
+	Lowers []string
+	// DataLowers lie below Lowers and are never listed: they only hold the data of
+	// metacopy files. They need Linux 6.5 and Metacopy, or 6.16 without it.
+	DataLowers []string
+	// Upper receives the changes, and Work is the kernel's scratch directory on
+	// the same mount. Without them the mount is read-only.
+	Upper, Work string
+
+	// ReadOnly forbids changes even though there is an Upper.
+	ReadOnly bool
+	// NoSuid, NoDev and NoExec are the mount flags of those names.
+	NoSuid, NoDev, NoExec bool
+	// Label is an SELinux label for every file of the mount.
+	Label string
+
+	// UserXattr says that the layers keep overlay's attributes in user.overlay.*
+	// and not in trusted.overlay.*, as they must in a user namespace. The kernel
+	// ignores those of the other kind, and would show deleted files. It needs
+	// Linux 5.11, and rules out Metacopy and RedirectDir.
+	UserXattr bool
+	// Volatile skips every sync of Upper, at the price of [ErrVolatileMarker] on
+	// the next mount. It needs Linux 5.10.
+	Volatile bool
+	// Index keeps hard links together when one is copied up, and makes the kernel
+	// refuse a second mount of Upper.
+	Index bool
+	// Metacopy copies up only the attributes of a file until it is written. It
+	// implies RedirectOn. Use it only with layers that you trust.
+	Metacopy bool
+	// RedirectDir says whether lower directories can be renamed.
+	RedirectDir RedirectMode
+	// Xino says whether layers on several filesystems share one device number.
+	Xino XinoMode
+	// Options are further overlayfs options, one "key" or "key=value" each, such
+	// as "nfs_export=on". Those that have a field here are refused.
+	Options []string
+
+	// UIDMap and GIDMap, given together, make a file that a lower stores with a
+	// ContainerID appear with the HostID. Upper is not mapped: it stores host ids,
+	// and the root of the mount has its owner. They need Linux 5.19.
+	UIDMap, GIDMap []IDMap
+
+	// FUSEProgram, if set, is the name or path of fuse-overlayfs, which then serves
+	// the mount in place of the kernel's overlayfs and ends when it is unmounted.
+	// The caller must be able to open /dev/fuse and to mount, if only in a user
+	// namespace. It rules out DataLowers, Index, Metacopy, RedirectDir, Xino,
+	// Options and the id maps.
+	FUSEProgram string
+
+	// PageSize is that of the machine that will mount. Zero means this one's.
+	PageSize int
+}
+
+var _ unionmount.Stack = Stack{}
+
+// An IDMap maps Size consecutive user or group ids.
+type IDMap struct {
+	ContainerID, HostID, Size uint32
+}
+
+// A RedirectMode is a value of the redirect_dir option.
+type RedirectMode string
+
+const (
+	// RedirectOff neither makes nor follows redirects. Renaming a lower directory
+	// fails with EXDEV, upon which mv(1) copies it.
+	RedirectOff RedirectMode = ""
+	// RedirectFollow follows the redirects that layers have, and makes none.
+	RedirectFollow RedirectMode = "follow"
+	// RedirectOn follows and makes redirects.
+	RedirectOn RedirectMode = "on"
+)
+
+// An XinoMode is a value of the xino option.
+type XinoMode string
+
+const (
+	// XinoDefault leaves the choice to the module.
+	XinoDefault XinoMode = ""
+	// XinoOff lets each filesystem's files report a device number of their own.
+	XinoOff XinoMode = "off"
+	// XinoAuto is XinoOn where inode numbers can be kept across mounts.
+	XinoAuto XinoMode = "auto"
+	// XinoOn tells filesystems apart by the high bits of inode numbers.
+	XinoOn XinoMode = "on"
+)
+
+// Mount mounts s on the directory target, on top of whatever is there.
+//
+// It makes one mount(2) if the paths fit a page. Otherwise it adds the layers
+// one by one (Linux 6.7), or gives them short names. The mount's source is
+// "overlay-" and a digest, by which [Stack.Verify] knows it.
+//
+// Errors are of type [*unionmount.Error] and name the directory at fault. They
+// match the errno, so a missing directory is [io/fs.ErrNotExist]; fields that
+// contradict each other are [io/fs.ErrInvalid]. See also
+// [unionmount.ErrTooManyLayers] and the errors of this package. A system call
+// that has begun is not interrupted by ctx.
+func (s Stack) Mount(ctx context.Context, target string) error {
+	return mount(ctx, s, target, restrictions{})
+}
+
+// Verify returns nil if the topmost mount on target is s: the same directories
+// in the same order, with the same options and flags, seen from its root. If it
+// is anything else the error matches [unionmount.ErrMismatch], and if there is
+// none, procmounts.ErrNotMounted.
+//
+// A mount that [Stack.Mount] made, in any process, is known by the identity that
+// its directories had at the time, so one that has since been replaced does not
+// pass. Any other mount passes only if the mount table gives the absolute path
+// of every directory, and those paths are taken to mean what they meant then.
+func (s Stack) Verify(ctx context.Context, target string) error {
+	return verify(ctx, s, target)
+}
+
+// Key is equal for stacks that mount the same. It goes by the spelling of paths,
+// made absolute and tidied, and does not follow symlinks. It may differ between
+// versions of this package.
+func (s Stack) Key() string {
+	spec, err := s.resolvePaths()
+	if err != nil {
+		return fmt.Sprintf("invalid %#v", s)
+	}
+	text := fmt.Appendf(spec.appendSettings(nil), "%d\x00", spec.flags)
+	for _, dir := range spec.dirs {
+		text = append(text, byte(dir.role))
+		text = append(append(text, dir.name...), 0)
+	}
+	return digest(text)
+}
+
+func digest(text []byte) string {
+	sum := sha256.Sum256(text)
+	return fsType + "-" + hex.EncodeToString(sum[:16])
+}

@@ -1,0 +1,155 @@
+package overlay
+
+import (
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	"gotest.tools/v3/assert"
+
+	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/procmounts"
+	"github.com/unionkit/unionkit/unionmount"
+)
+
+func (f *fixture) expectMismatch(s Stack, what string) {
+	f.Helper()
+	assert.ErrorIs(f, s.Verify(f.Context(), f.target), unionmount.ErrMismatch, what)
+}
+
+// expectOnly checks that no stack near s passes for the mount of s.
+func (f *fixture) expectOnly(s Stack) {
+	f.Helper()
+	other, last := f.mkdir("other"), len(s.Lowers)-1
+	ids := []IDMap{{0, 1, 1}}
+	for what, change := range map[string]func(s *Stack){
+		"no top":         func(s *Stack) { s.Lowers = s.Lowers[1:] },
+		"no bottom":      func(s *Stack) { s.Lowers = s.Lowers[:last] },
+		"one more":       func(s *Stack) { s.Lowers = append(s.Lowers, other) },
+		"other bottom":   func(s *Stack) { s.Lowers[last] = other },
+		"missing bottom": func(s *Stack) { s.Lowers[last] = other + "/missing" },
+		"swapped":        func(s *Stack) { s.Lowers[last], s.Lowers[last-1] = s.Lowers[last-1], s.Lowers[last] },
+		"data only":      func(s *Stack) { s.Lowers, s.DataLowers, s.FUSEProgram = s.Lowers[:last], s.Lowers[last:], "" },
+		"other upper":    func(s *Stack) { s.Upper = other },
+		"other work":     func(s *Stack) { s.Work = other },
+		"no upper":       func(s *Stack) { *s = readOnly(*s) },
+		"read-only":      func(s *Stack) { s.ReadOnly = true },
+		"noexec":         func(s *Stack) { s.NoExec = true },
+		"userxattr":      func(s *Stack) { s.UserXattr = !s.UserXattr },
+		"volatile":       func(s *Stack) { s.Volatile = true },
+		"label":          func(s *Stack) { s.Label = "u:r:t:s0" },
+		"index":          func(s *Stack) { s.Index, s.FUSEProgram = true, "" },
+		"metacopy":       func(s *Stack) { s.Metacopy, s.UserXattr, s.FUSEProgram = true, false, "" },
+		"redirects":      func(s *Stack) { s.RedirectDir, s.UserXattr, s.FUSEProgram = RedirectOn, false, "" },
+		"option":         func(s *Stack) { s.Options, s.FUSEProgram = []string{"default_permissions"}, "" },
+		"mapped":         func(s *Stack) { s.UIDMap, s.GIDMap, s.FUSEProgram = ids, ids, "" },
+	} {
+		near := s
+		near.Lowers = slices.Clone(s.Lowers)
+		change(&near)
+		f.expectMismatch(near, what)
+	}
+	assert.NilError(f, s.Verify(f.Context(), f.target))
+}
+
+func TestVerifyPassesOnlyThisStack(t *testing.T) {
+	onEveryRoute(t, func(f *fixture) {
+		for _, depth := range []int{3, 320} {
+			s := f.stack(strings.Repeat("x", 200), depth)
+			assert.ErrorIs(f, s.Verify(f.Context(), f.target), procmounts.ErrNotMounted)
+			f.mount(s)
+			f.expectOnly(s)
+
+			bottom := s.Lowers[depth-1]
+			assert.NilError(f, os.RemoveAll(bottom))
+			f.expectMismatch(s, "deleted layer")
+			assert.NilError(f, os.Mkdir(bottom, 0o755))
+			f.expectMismatch(s, "replaced layer")
+			f.unmount()
+		}
+	})
+}
+
+func TestVerifyLooksAtTheTopmostMount(t *testing.T) {
+	f := newFixture(t)
+	s := f.stack("l", 2)
+	f.mkdir("l0/sub")
+	f.mount(s)
+	mounted := f.target
+
+	f.target = f.mkdir("bind")
+	assert.NilError(t, unix.Mount(mounted, f.target, "", unix.MS_BIND, ""))
+	assert.NilError(t, s.Verify(t.Context(), f.target))
+	assert.NilError(t, unix.Mount("", f.target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+	f.expectMismatch(s, "remounted")
+	assert.NilError(t, unix.Mount(mounted+"/sub", f.target, "", unix.MS_BIND, ""))
+	f.expectMismatch(s, "subdirectory")
+
+	f.target = mounted
+	assert.NilError(t, unix.Mount(f.table().Source, mounted, "tmpfs", 0, ""))
+	f.expectMismatch(s, "covered")
+}
+
+func TestVerifyMountsMadeElsewhere(t *testing.T) {
+	f := newFixture(t)
+	s := f.stack("a:b,c\\d e\\054,seclabel", 3)
+	calls, err := s.Plan(f.target)
+	assert.NilError(t, err)
+	assert.NilError(t, calls[0].Do())
+	f.expectLayers(3)
+	f.expectOnly(s)
+	f.unmount()
+
+	// Relative names meant something else where they were mounted.
+	f.Chdir(f.dir)
+	s = readOnly(f.stack("l", 2))
+	calls, err = Stack{Lowers: []string{"l0", "l1"}, UserXattr: s.UserXattr}.Plan(f.target)
+	assert.NilError(t, err)
+	assert.NilError(t, calls[0].Do())
+	f.expectMismatch(s, "short names")
+}
+
+func TestVerifyInAnotherProcess(t *testing.T) {
+	const dirEnv = "OVERLAY_TEST_DIR"
+	prefix := strings.Repeat("x", 250)
+	if dir := os.Getenv(dirEnv); dir != "" {
+		f := &fixture{T: t, dir: dir, target: dir + "/target"}
+		at := dir + "/" + prefix
+		f.expectOnly(Stack{Lowers: numbered(at+"%d", 40), Upper: at + "u", Work: at + "w", UserXattr: testenv.IsUserNS()})
+		return
+	}
+	onEveryRoute(t, func(f *fixture) {
+		f.mount(f.stack(prefix, 40))
+		cmd := exec.Command("/proc/self/exe", "-test.v", "-test.run=^TestVerifyInAnotherProcess$")
+		cmd.Env = append(os.Environ(), dirEnv+"="+f.dir)
+		out, err := cmd.CombinedOutput()
+		assert.NilError(f, err, string(out))
+		assert.Assert(f, strings.Contains(string(out), "--- PASS"), string(out))
+	})
+}
+
+// A newer version must still know the mounts that an older one left running.
+func TestSourceNeverChanges(t *testing.T) {
+	p, err := newSpec(Stack{Lowers: []string{"/a", "/b"}, Upper: "/u", Work: "/w", Label: "l"}, "")
+	assert.NilError(t, err)
+	for i := range p.dirs[1:] {
+		p.dirs[i].id = identity{dev: 7, ino: uint64(i)}
+	}
+	assert.Equal(t, p.source(), "overlay-2b0897f648ed63af55e1d00f595a13a3")
+}
+
+// FuzzEscape checks that whatever a plan spells, the table's parser reads back.
+func FuzzEscape(f *testing.F) {
+	f.Add(`/a:b\`, `,context=::`)
+	f.Fuzz(func(t *testing.T, lower, data string) {
+		parseOptions(lower)
+		if lower == "" || data == "" {
+			return
+		}
+		got := splitLowers(escape(lower) + "::" + escape(data))
+		assert.Assert(t, slices.Equal(got, []directory{{role: roleLower, name: lower}, {role: roleData, name: data}}), got)
+	})
+}
