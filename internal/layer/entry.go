@@ -79,7 +79,7 @@ func cleanWithin(name string, limits *Limits) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return name, limits.checkPath(name)
+	return name, limits.CheckPath(name)
 }
 
 func (e *Entry) decodeInode(h *tarfile.Header, limits *Limits) error {

@@ -2,7 +2,8 @@ package layer
 
 import (
 	"cmp"
-	"errors"
+	"fmt"
+	"io/fs"
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer/fault"
@@ -24,7 +25,7 @@ type Limits struct {
 // WithDefaults fills in the fields that are zero.
 func (l Limits) WithDefaults() (Limits, error) {
 	if min(l.PathBytes, l.PathDepth, l.Entries, l.HeaderBytes, l.XattrBytes, l.TotalBytes, l.IndexBytes, l.ZstdWindow) < 0 {
-		return Limits{}, errors.New("a limit is negative")
+		return Limits{}, fmt.Errorf("%w: a limit is negative", fs.ErrInvalid)
 	}
 	return Limits{
 		PathBytes:   cmp.Or(l.PathBytes, 16<<10),
@@ -38,7 +39,8 @@ func (l Limits) WithDefaults() (Limits, error) {
 	}, nil
 }
 
-func (l *Limits) checkPath(path string) error {
+// CheckPath refuses a clean path that is too long or too deep.
+func (l *Limits) CheckPath(path string) error {
 	if int64(len(path)) > l.PathBytes {
 		return fault.Limit("PathBytes", l.PathBytes)
 	}

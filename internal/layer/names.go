@@ -83,6 +83,17 @@ func Classify(name string) (kind Kind, subject string, err error) {
 	return Whiteout, Join(dir, deleted), nil
 }
 
+// Spell is the reverse of Classify.
+func Spell(kind Kind, subject string) string {
+	switch dir, base := Split(subject); kind {
+	case Whiteout:
+		return Join(dir, WhiteoutPrefix+base)
+	case Opaque:
+		return Join(subject, OpaqueName)
+	}
+	return subject
+}
+
 // IsPseudoLink reports whether name is a file in aufs's pseudo-link directory,
 // to which other entries may be hard links.
 func IsPseudoLink(name string) bool {

@@ -1,0 +1,95 @@
+// Package idmap translates the ids in a file's attributes between a container
+// and its host.
+package idmap
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/acl"
+)
+
+// Range maps Size ids from From onwards to as many from To onwards.
+type Range struct{ From, To, Size uint32 }
+
+// Ranges with no element map every id to itself.
+type Ranges []Range
+
+// Map translates in one direction.
+type Map struct{ UIDs, GIDs Ranges }
+
+// Check refuses ranges that are empty, overflow or overlap.
+func (rs Ranges) Check() error {
+	overlap := func(a, aSize, b, bSize uint32) bool { return a < b+bSize && b < a+aSize }
+	for i, r := range rs {
+		if r.Size == 0 || uint64(max(r.From, r.To))+uint64(r.Size) > math.MaxUint32 {
+			return fmt.Errorf("range %d is empty or runs past the last id", i)
+		}
+		for j, earlier := range rs[:i] {
+			if overlap(r.From, r.Size, earlier.From, earlier.Size) || overlap(r.To, r.Size, earlier.To, earlier.Size) {
+				return fmt.Errorf("ranges %d and %d overlap", j, i)
+			}
+		}
+	}
+	return nil
+}
+
+// Lookup translates one id.
+func (rs Ranges) Lookup(id uint32) (uint32, error) {
+	if len(rs) == 0 {
+		return id, nil
+	}
+	for _, r := range rs {
+		if id >= r.From && id-r.From < r.Size {
+			return r.To + (id - r.From), nil
+		}
+	}
+	return 0, fmt.Errorf("id %d is not in the id map", id)
+}
+
+// IsIdentity reports whether the map has no ranges.
+func (m Map) IsIdentity() bool { return len(m.UIDs)+len(m.GIDs) == 0 }
+
+// Xattr translates the ids inside an ACL or a capability. If it cannot, the
+// result has Err set.
+func (m Map) Xattr(x layer.Xattr) layer.Xattr {
+	switch {
+	case x.Err != nil || x.Value == "" || m.IsIdentity():
+	case acl.IsXattr(x.Name):
+		x.Value, x.Err = acl.MapIDs(x.Value, m.UIDs.Lookup, m.GIDs.Lookup)
+	case x.Name == "security.capability":
+		x.Value, x.Err = m.capability(x.Value)
+	}
+	return x
+}
+
+// capability translates the root user for whom a file capability holds. Revision
+// 3 names that user; revision 2 means user 0.
+func (m Map) capability(value string) (string, error) {
+	const revisionAt, size2, size3 = 3, 20, 24
+	raw := []byte(value)
+	var root uint32
+	switch {
+	case len(raw) == size2 && raw[revisionAt] == 2:
+		if _, err := m.UIDs.Lookup(0); err != nil && m.mapsToRoot() {
+			return value, nil // the host's root set it, so it holds in the container too
+		}
+	case len(raw) == size3 && raw[revisionAt] == 3:
+		root = binary.LittleEndian.Uint32(raw[size2:])
+	default:
+		return value, nil // for the kernel to refuse
+	}
+	root, err := m.UIDs.Lookup(root)
+	if raw[revisionAt] = 2; err != nil || root == 0 {
+		return string(raw[:size2]), err
+	}
+	raw[revisionAt] = 3
+	return string(binary.LittleEndian.AppendUint32(raw[:size2], root)), nil
+}
+
+func (m Map) mapsToRoot() bool {
+	return slices.ContainsFunc(m.UIDs, func(r Range) bool { return r.To == 0 })
+}

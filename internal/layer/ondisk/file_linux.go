@@ -1,0 +1,107 @@
+package ondisk
+
+import (
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/dirfd"
+	"github.com/unionkit/unionkit/internal/layer/tarfile"
+)
+
+// Identity tells inodes apart.
+type Identity struct {
+	Layer    int
+	Dev, Ino uint64
+}
+
+// Info describes an inode of a layer directory.
+type Info struct {
+	// Entry has no Path, and its Xattrs are the file's own, unescaped.
+	layer.Entry
+	Marks    Marks
+	Identity Identity
+	Linked   bool // the inode has other names
+}
+
+var entryTypes = map[uint32]byte{
+	unix.S_IFREG: tarfile.TypeFile, unix.S_IFDIR: tarfile.TypeDir, unix.S_IFLNK: tarfile.TypeSymlink,
+	unix.S_IFCHR: tarfile.TypeChar, unix.S_IFBLK: tarfile.TypeBlock, unix.S_IFIFO: tarfile.TypeFIFO,
+	unix.S_IFSOCK: layer.TypeSocket,
+}
+
+// FileType returns the S_IFMT bits of an entry type.
+func FileType(entryType byte) uint32 {
+	for bits, t := range entryTypes {
+		if t == entryType {
+			return bits
+		}
+	}
+	return 0
+}
+
+// Inspect describes an inode of the given layer.
+func (f Format) Inspect(inode dirfd.Inode, layerIndex int) (Info, error) {
+	st, err := inode.Stat()
+	if err != nil {
+		return Info{}, err
+	}
+	return f.Describe(inode, layerIndex, &st)
+}
+
+// Describe is Inspect for a caller who has the inode's status.
+func (f Format) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t) (info Info, err error) {
+	info.Type = entryTypes[st.Mode&unix.S_IFMT]
+	info.Mode, info.UID, info.GID = st.Mode&0o7777, st.Uid, st.Gid
+	info.ModTime = time.Unix(st.Mtim.Unix())
+	info.Identity = Identity{layerIndex, uint64(st.Dev), st.Ino} //nolint:unconvert // 32 bits on mips
+	info.Linked = st.Nlink > 1 && !info.IsDir()
+	switch info.Type {
+	case tarfile.TypeFile:
+		info.Size = st.Size
+	case tarfile.TypeChar, tarfile.TypeBlock:
+		device := uint64(st.Rdev) //nolint:unconvert // 32 bits on mips
+		info.DevMajor, info.DevMinor = unix.Major(device), unix.Minor(device)
+	case tarfile.TypeSymlink:
+		if info.Link, err = inode.Readlink(); err != nil {
+			return Info{}, err
+		}
+	}
+	stored, err := inode.Xattrs()
+	info.Marks, info.Xattrs = f.SplitXattrs(stored)
+	if f.IsDeviceWhiteout(&info.Entry) || info.Marks.Whiteout && info.Type == tarfile.TypeFile && info.Size == 0 {
+		info.Kind = layer.Whiteout
+	}
+	return info, err
+}
+
+// IsDeviceWhiteout reports whether the format reads the entry as a whiteout.
+func (f Format) IsDeviceWhiteout(e *layer.Entry) bool {
+	return f.IsOverlay() && e.Type == tarfile.TypeChar && e.DevMajor == 0 && e.DevMinor == 0
+}
+
+// IsDir reports whether the inode is a directory.
+func (i *Info) IsDir() bool { return i.Type == tarfile.TypeDir }
+
+// CheckReadable refuses a format whose xattrs the kernel hides from the caller:
+// opaque directories would silently pass for ordinary ones.
+func (f Format) CheckReadable() error {
+	if f != Overlay || isHostAdmin() {
+		return nil
+	}
+	return fmt.Errorf("reading trusted.overlay xattrs needs CAP_SYS_ADMIN outside any user namespace: %w", unix.EPERM)
+}
+
+func isHostAdmin() bool {
+	var sets [2]unix.CapUserData
+	if unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0]) != nil ||
+		sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+		return false
+	}
+	const initialUserNamespace = "user:[4026531837]" // PROC_USER_INIT_INO
+	namespace, err := os.Readlink("/proc/self/ns/user")
+	return namespace == initialUserNamespace || os.IsNotExist(err)
+}

@@ -1,0 +1,107 @@
+// Package ondisk knows how each format spells a layer in a directory, and reads
+// a stack of such directories as the kernel would show it, without mounting.
+package ondisk
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/fault"
+)
+
+// Format has the values of whiteout.Format, which documents them.
+type Format int
+
+// The formats.
+const (
+	Overlay Format = iota + 1
+	OverlayUser
+	AUFS
+	Flat
+)
+
+// Overlay's own xattrs, after the format's prefix.
+const (
+	OpaqueXattr   = "opaque"
+	OriginXattr   = "origin"
+	redirectXattr = "redirect"
+	metacopyXattr = "metacopy"
+	WhiteoutXattr = "whiteout"
+	escapeXattr   = "overlay."
+)
+
+// aufsNameMax leaves aufs room for its prefixes and a suffix.
+const aufsNameMax = 242
+
+// IsOverlay reports whether whiteouts are devices and markers are xattrs.
+func (f Format) IsOverlay() bool { return f == Overlay || f == OverlayUser }
+
+// Xattr returns the full name of one of overlay's own xattrs.
+func (f Format) Xattr(name string) string {
+	if f == OverlayUser {
+		return "user.overlay." + name
+	}
+	return "trusted.overlay." + name
+}
+
+// Escape returns the name under which the format stores a file's xattr.
+func (f Format) Escape(name string) string {
+	if rest, own := strings.CutPrefix(name, f.Xattr("")); own && f.IsOverlay() {
+		return f.Xattr(escapeXattr + rest)
+	}
+	return name
+}
+
+// CheckName refuses a file name that the format cannot hold.
+func (f Format) CheckName(name string) error {
+	if f == AUFS && len(name) > aufsNameMax {
+		return fault.Unrepresentable(fmt.Sprintf("aufs takes names of up to %d bytes, not %d", aufsNameMax, len(name)))
+	}
+	return nil
+}
+
+// Marks is what overlay's own xattrs say about an inode.
+type Marks struct {
+	Any      bool // there are some, if only bookkeeping
+	Opaque   bool
+	Whiteout bool // if the inode is an empty regular file
+	Metacopy bool
+	Origin   bool
+	Redirect string
+}
+
+// SplitXattrs parts stored xattrs into overlay's own and the file's, unescaped.
+func (f Format) SplitXattrs(stored []layer.Xattr) (marks Marks, xattrs []layer.Xattr) {
+	if !f.IsOverlay() || len(stored) == 0 {
+		return marks, stored
+	}
+	for _, x := range stored {
+		name, own := strings.CutPrefix(x.Name, f.Xattr(""))
+		if !own {
+			xattrs = append(xattrs, x)
+			continue
+		}
+		if rest, escaped := strings.CutPrefix(name, escapeXattr); escaped {
+			x.Name = f.Xattr(rest)
+			xattrs = append(xattrs, x)
+			continue
+		}
+		marks.Any = true
+		switch name {
+		case OpaqueXattr:
+			// "x" only announces xattr whiteouts. An unreadable value is on a
+			// directory that denies its owner access, where only "y" is written.
+			marks.Opaque = x.Value == "y" || x.Err != nil
+		case WhiteoutXattr:
+			marks.Whiteout = true
+		case metacopyXattr:
+			marks.Metacopy = true
+		case OriginXattr:
+			marks.Origin = true
+		case redirectXattr:
+			marks.Redirect = x.Value
+		}
+	}
+	return marks, xattrs
+}

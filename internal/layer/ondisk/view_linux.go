@@ -1,0 +1,331 @@
+package ondisk
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/dirfd"
+	"github.com/unionkit/unionkit/internal/layer/fault"
+	"github.com/unionkit/unionkit/internal/layer/tarfile"
+)
+
+// View reads a stack of layer directories. It reaches a file by a path whose
+// every component it has seen to be a directory, so it stays inside layers that
+// do not change meanwhile.
+type View struct {
+	format     Format
+	roots      []int // topmost first, then the data-only layers
+	layers     int
+	unreadable error
+	redirected map[place]*File
+}
+
+type place struct {
+	layer int
+	path  string
+}
+
+func (p place) child(name string) place { return place{p.layer, layer.Join(p.path, name)} }
+
+// File is what the stack shows at one path.
+type File struct {
+	Info
+	parts []place // of a directory: those that are merged
+	data  place   // of a regular file
+}
+
+// IsDir reports whether there is a file and it is a directory.
+func (f *File) IsDir() bool { return f != nil && f.Info.IsDir() }
+
+// Footprint estimates the memory that the File takes.
+func (f *File) Footprint() int {
+	if f == nil {
+		return 0
+	}
+	return int(unsafe.Sizeof(*f)) + (len(f.parts)+1)*(len(f.data.path)+int(unsafe.Sizeof(f.data))) + len(f.Link) + layer.XattrBytes(f.Xattrs)
+}
+
+// Open opens the layers, topmost first. Those in dataOnly only hold the data of
+// metacopy files.
+func Open(format Format, layers, dataOnly []string) (*View, error) {
+	v := &View{format: format, layers: len(layers), unreadable: format.CheckReadable(), redirected: map[place]*File{}}
+	for _, path := range slices.Concat(layers, dataOnly) {
+		fd, err := dirfd.OpenRoot(path, unix.O_PATH)
+		if err != nil {
+			v.Close()
+			return nil, err
+		}
+		v.roots = append(v.roots, fd)
+	}
+	return v, nil
+}
+
+// Close releases the layers.
+func (v *View) Close() {
+	for _, fd := range v.roots {
+		unix.Close(fd)
+	}
+}
+
+// at calls use with the inode at p, whose path may be longer than PATH_MAX.
+func (v *View) at(p place, use func(dirfd.Inode) error) error {
+	const stride = unix.PathMax - 64 // leaves room for /proc/self/fd/N/
+	inode := dirfd.Inode{FD: v.roots[p.layer], Name: cmp.Or(p.path, ".")}
+	for len(inode.Name) > stride {
+		cut := strings.LastIndexByte(inode.Name[:stride], '/')
+		if cut < 0 {
+			return unix.ENAMETOOLONG
+		}
+		fd, err := dirfd.Open(inode.FD, inode.Name[:cut], unix.O_PATH|unix.O_DIRECTORY, 0)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		inode = dirfd.Inode{FD: fd, Name: inode.Name[cut+1:]}
+	}
+	return use(inode)
+}
+
+func (v *View) blame(p place, err error) error {
+	return fmt.Errorf("%q in layer %d from the top: %w", p.path, p.layer+1, err)
+}
+
+// inspect returns nil if there is nothing at p.
+func (v *View) inspect(p place) (file *File, err error) {
+	err = v.at(p, func(inode dirfd.Inode) error {
+		st, err := inode.Stat()
+		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENAMETOOLONG) {
+			return nil
+		}
+		if err == nil {
+			file = &File{data: p}
+			file.Info, err = v.format.Describe(inode, p.layer, &st)
+		}
+		return err
+	})
+	if err != nil && !errors.Is(err, unix.ENAMETOOLONG) {
+		return nil, v.blame(p, err)
+	}
+	return file, nil
+}
+
+// Root returns the root of the layers from top downwards, or nil for none. As in
+// the kernel, a root is never opaque.
+func (v *View) Root(top int) (*File, error) {
+	if top >= v.layers {
+		return nil, nil
+	}
+	root, err := v.inspect(place{layer: top})
+	for i := top; i < v.layers && root != nil; i++ {
+		root.parts = append(root.parts, place{layer: i})
+	}
+	return root, err
+}
+
+// Lookup returns what is visible as name in dir, or nil.
+func (v *View) Lookup(dir *File, name string) (*File, error) {
+	if !dir.IsDir() || v.isReserved(name) {
+		return nil, nil
+	}
+	return v.lookup(dir.parts, name)
+}
+
+func (v *View) isReserved(name string) bool {
+	return v.format == AUFS && strings.HasPrefix(name, layer.WhiteoutPrefix)
+}
+
+// LookupPath is Lookup for several components. It follows no symlink.
+func (v *View) LookupPath(file *File, path string) (_ *File, err error) {
+	for name := range strings.SplitSeq(path, "/") {
+		if name == "" || name == "." || name == ".." {
+			return nil, nil
+		}
+		if file, err = v.Lookup(file, name); err != nil {
+			return nil, err
+		}
+	}
+	return file, nil
+}
+
+func (v *View) lookup(parts []place, name string) (found *File, _ error) {
+	for i, part := range parts {
+		p := part.child(name)
+		file, err := v.inspect(p)
+		switch {
+		case err != nil:
+			return nil, err
+		case file == nil:
+		case file.Kind == layer.Whiteout:
+			return found, nil
+		case file.IsDir():
+			found = cmp.Or(found, file)
+			found.parts = append(found.parts, p)
+		case found == nil:
+			return file, v.findData(file, p, parts[i+1:], name)
+		case v.format != AUFS: // which merges directories across a file
+			return found, nil
+		}
+		last, err := v.hidesRest(part, name, file, i == len(parts)-1)
+		if err != nil || last {
+			return found, err
+		}
+		if file.IsDir() && file.Marks.Redirect != "" {
+			rest, err := v.follow(file, p, parts[i+1:], name)
+			if err == nil {
+				found.parts = append(found.parts, rest.parts...)
+			}
+			return found, err
+		}
+	}
+	return found, nil
+}
+
+// hidesRest reports whether a layer, in which file has the name or nothing does,
+// hides the layers below it.
+func (v *View) hidesRest(dir place, name string, file *File, bottom bool) (bool, error) {
+	if v.format != AUFS {
+		if file != nil && !bottom && v.unreadable != nil {
+			return false, v.unreadable
+		}
+		return file != nil && file.Marks.Opaque, nil
+	}
+	mark, err := v.inspect(dir.child(layer.WhiteoutPrefix + name))
+	if mark == nil && err == nil && file.IsDir() && !bottom {
+		mark, err = v.inspect(dir.child(name).child(layer.OpaqueName))
+	}
+	return mark != nil, err
+}
+
+func (v *View) findData(file *File, p place, below []place, name string) error {
+	if !file.Marks.Metacopy || file.Type != tarfile.TypeFile {
+		return nil
+	}
+	source, err := v.follow(file, p, below, name)
+	if err == nil {
+		file.data = source.data
+	}
+	return err
+}
+
+// follow finds what a renamed directory or a metacopy file at p continues in.
+func (v *View) follow(file *File, p place, below []place, name string) (source *File, err error) {
+	switch redirect := file.Marks.Redirect; {
+	case strings.HasPrefix(redirect, "/"):
+		source, err = v.fromRoot(place{p.layer + 1, redirect[1:]}, file.Type == tarfile.TypeFile)
+	case redirect == "":
+		source, err = v.lookup(below, name)
+	default:
+		source, err = v.LookupPath(directoryOf(below), redirect)
+	}
+	if err == nil && (source == nil || source.Type != file.Type || source.Size != file.Size) {
+		what := "a metacopy file, and no lower layer has its data"
+		if file.IsDir() {
+			what = "a renamed directory, and no lower layer has " + file.Marks.Redirect
+		}
+		err = fmt.Errorf("%w: %q is %s", fault.ErrNeedsLowers, p.path, what)
+	}
+	return source, err
+}
+
+// fromRoot remembers its answers: renames nested in every layer would otherwise
+// take exponential time.
+func (v *View) fromRoot(p place, orData bool) (*File, error) {
+	if file, known := v.redirected[p]; known {
+		return file, nil
+	}
+	file, err := v.Root(p.layer)
+	if err == nil {
+		file, err = v.LookupPath(file, p.path)
+	}
+	for i := v.layers; orData && i < len(v.roots) && file == nil && err == nil; i++ {
+		file, err = v.LookupPath(directoryOf([]place{{layer: i}}), p.path)
+	}
+	if err == nil && file.IsDir() {
+		v.redirected[p] = file
+	}
+	return file, err
+}
+
+func directoryOf(parts []place) *File {
+	return &File{Info: Info{Entry: layer.Entry{Type: tarfile.TypeDir}}, parts: parts}
+}
+
+// Names returns, sorted, every name that may be visible in dir.
+func (v *View) Names(dir *File) ([]string, error) {
+	if !dir.IsDir() {
+		return nil, nil
+	}
+	var all []string
+	for _, part := range dir.parts {
+		err := v.at(part, func(inode dirfd.Inode) error {
+			fd, err := dirfd.OpenQuietly(inode.FD, inode.Name, unix.O_DIRECTORY)
+			if err != nil {
+				return err
+			}
+			defer unix.Close(fd)
+			names, err := dirfd.List(fd)
+			all = append(all, names...)
+			return err
+		})
+		if err != nil {
+			return nil, v.blame(part, err)
+		}
+	}
+	slices.Sort(all)
+	return slices.Compact(all), nil
+}
+
+// Each calls visit for what is visible in dir, in order of name.
+func (v *View) Each(dir *File, visit func(name string, file *File) error) error {
+	names, err := v.Names(dir)
+	for i := 0; i < len(names) && err == nil; i++ {
+		var file *File
+		if file, err = v.Lookup(dir, names[i]); err == nil && file != nil {
+			err = visit(names[i], file)
+		}
+	}
+	return err
+}
+
+// OpenData opens a regular file's contents.
+func (v *View) OpenData(file *File) (fd int, err error) {
+	err = v.at(file.data, func(inode dirfd.Inode) error {
+		fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0)
+		return err
+	})
+	if err != nil {
+		return -1, v.blame(file.data, err)
+	}
+	return fd, nil
+}
+
+// HardLinks walks all of root and returns the sorted names of each inode that
+// has several. It passes over directories that the caller may not read.
+func (v *View) HardLinks(ctx context.Context, root *File) (map[Identity][]string, error) {
+	links := map[Identity][]string{}
+	var walk func(path string, dir *File) error
+	walk = func(path string, dir *File) error {
+		err := v.Each(dir, func(name string, file *File) error {
+			if file.IsDir() {
+				return walk(layer.Join(path, name), file)
+			}
+			if file.Linked {
+				links[file.Identity] = append(links[file.Identity], layer.Join(path, name))
+			}
+			return ctx.Err()
+		})
+		if errors.Is(err, unix.EACCES) {
+			return nil
+		}
+		return err
+	}
+	return links, walk("", root)
+}

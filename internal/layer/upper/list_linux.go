@@ -1,0 +1,208 @@
+package upper
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/acl"
+	"github.com/unionkit/unionkit/internal/layer/dirfd"
+	"github.com/unionkit/unionkit/internal/layer/fault"
+	"github.com/unionkit/unionkit/internal/layer/ondisk"
+)
+
+// listing is a directory's names, sorted and classified.
+type listing struct {
+	marked    bool
+	whiteouts []string
+	entries   []dirEntry
+}
+
+type dirEntry struct {
+	name    string
+	stat    unix.Stat_t
+	deletes bool // a whiteout stands beside it
+}
+
+func (w *Walker) list(path string, dir int) (*listing, error) {
+	names, err := dirfd.List(dir)
+	if err != nil {
+		return nil, err
+	}
+	l := &listing{entries: make([]dirEntry, 0, len(names))}
+	for _, name := range names {
+		if err := w.classify(l, path, dirfd.Inode{FD: dir, Name: name}); err != nil {
+			return nil, blame(layer.Join(path, name), err)
+		}
+	}
+	// An aufs layer unpacked as it came can hold a name and its whiteout.
+	l.whiteouts = slices.DeleteFunc(l.whiteouts, func(name string) bool {
+		i, both := slices.BinarySearchFunc(l.entries, name, func(e dirEntry, name string) int { return strings.Compare(e.name, name) })
+		if both {
+			l.entries[i].deletes = true
+		}
+		return both
+	})
+	return l, w.whiteOutSockets(l, path)
+}
+
+// whiteOutSockets keeps a lower file deleted when the socket that took its place
+// is left out of the layer.
+func (w *Walker) whiteOutSockets(l *listing, path string) error {
+	for i := range l.entries {
+		if entry := &l.entries[i]; entry.stat.Mode&unix.S_IFMT == unix.S_IFSOCK {
+			lower, err := w.Below(layer.Join(path, entry.name))
+			if err != nil {
+				return err
+			}
+			if lower != nil {
+				l.whiteouts = append(l.whiteouts, entry.name)
+			}
+		}
+	}
+	slices.Sort(l.whiteouts)
+	return nil
+}
+
+func (w *Walker) classify(l *listing, dirPath string, inode dirfd.Inode) error {
+	format := w.opts.Format
+	st, err := inode.Stat()
+	if err != nil {
+		return asChanged(err)
+	}
+	if err := checkName(inode.Name); err != nil {
+		if format != ondisk.AUFS {
+			return err
+		}
+		return l.addReserved(dirPath, inode, &st)
+	}
+	isWhiteout := format.IsOverlay() && st.Mode&unix.S_IFMT == unix.S_IFCHR && st.Rdev == 0
+	if format.IsOverlay() && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size == 0 {
+		names, err := inode.XattrNames()
+		if err != nil {
+			return err
+		}
+		isWhiteout = slices.Contains(names, format.Xattr(ondisk.WhiteoutXattr))
+	}
+	if isWhiteout {
+		l.whiteouts = append(l.whiteouts, inode.Name)
+	} else {
+		l.entries = append(l.entries, dirEntry{name: inode.Name, stat: st})
+	}
+	return nil
+}
+
+// addReserved takes one of aufs's own names.
+func (l *listing) addReserved(dirPath string, inode dirfd.Inode, st *unix.Stat_t) error {
+	kind, subject, err := layer.Classify(inode.Name)
+	switch {
+	case err != nil:
+		return err
+	case kind == layer.Bookkeeping && dirPath == "" && inode.Name == layer.PseudoLinkDir:
+		return checkFlushed(inode)
+	case kind == layer.Bookkeeping:
+	case st.Mode&unix.S_IFMT != unix.S_IFREG:
+		return fault.Unrepresentable("aufs takes only a regular file for a whiteout")
+	case kind == layer.Opaque:
+		l.marked = true
+	default:
+		l.whiteouts = append(l.whiteouts, subject)
+	}
+	return nil
+}
+
+func checkFlushed(pseudoLinks dirfd.Inode) error {
+	dir, err := dirfd.OpenQuietly(pseudoLinks.FD, pseudoLinks.Name, unix.O_DIRECTORY)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dir)
+	names, err := dirfd.List(dir)
+	if len(names) > 0 {
+		return fmt.Errorf("%w: %d pseudo-links have not been flushed", fault.ErrHiddenLinks, len(names))
+	}
+	return err
+}
+
+func asChanged(err error) error {
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ENOTDIR) {
+		return fmt.Errorf("%w: %w", fault.ErrChanged, err)
+	}
+	return err
+}
+
+// openEntry is an entry, with a descriptor if it is a file or a directory.
+type openEntry struct {
+	info    ondisk.Info
+	fd      int
+	granted bool // its mode has been changed
+}
+
+func (o *openEntry) close() (err error) {
+	if o.granted {
+		err = dirfd.Inode{FD: o.fd}.Chmod(o.info.Mode)
+	}
+	if o.fd >= 0 {
+		unix.Close(o.fd)
+	}
+	return err
+}
+
+func (w *Walker) open(inode dirfd.Inode, listed *unix.Stat_t) (o openEntry, err error) {
+	var needed uint32
+	switch listed.Mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		needed = 0o400
+	case unix.S_IFDIR:
+		needed = 0o500
+	default:
+		o.info, err = w.opts.Format.Describe(inode, 0, listed)
+		o.fd = -1
+		return o, asChanged(err)
+	}
+	if w.euid != 0 && listed.Uid == w.euid && listed.Mode&needed != needed {
+		return w.openGranted(inode, listed, needed)
+	}
+	if o.fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0); err != nil {
+		return o, asChanged(err)
+	}
+	// The name may have been given to something else, such as a device.
+	st, err := dirfd.Inode{FD: o.fd}.Stat()
+	if err == nil && (st.Ino != listed.Ino || st.Mode&unix.S_IFMT != listed.Mode&unix.S_IFMT) {
+		err = fault.ErrChanged
+	}
+	if err == nil {
+		o.info, err = w.opts.Format.Describe(dirfd.Inode{FD: o.fd}, 0, &st)
+	}
+	if err != nil {
+		unix.Close(o.fd)
+	}
+	return o, err
+}
+
+// openGranted opens what denies its owner, the caller, access by changing its
+// mode until it is closed.
+func (w *Walker) openGranted(inode dirfd.Inode, listed *unix.Stat_t, needed uint32) (o openEntry, err error) {
+	before, err := w.opts.Format.Describe(inode, 0, listed)
+	if err != nil {
+		return o, err
+	}
+	if err := inode.Chmod(before.Mode | needed); err != nil {
+		return o, err
+	}
+	granted := *listed
+	granted.Mode |= needed
+	if o, err = w.open(inode, &granted); err != nil {
+		return o, errors.Join(err, inode.Chmod(before.Mode))
+	}
+	o.granted, o.info.Mode = true, before.Mode
+	isACL := func(x layer.Xattr) bool { return x.Name == acl.Access } // which follows the mode
+	if was, is := slices.IndexFunc(before.Xattrs, isACL), slices.IndexFunc(o.info.Xattrs, isACL); was >= 0 && is >= 0 {
+		o.info.Xattrs[is] = before.Xattrs[was]
+	}
+	return o, nil
+}

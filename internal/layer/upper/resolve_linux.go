@@ -1,0 +1,162 @@
+package upper
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/fault"
+	"github.com/unionkit/unionkit/internal/layer/ondisk"
+	"github.com/unionkit/unionkit/internal/layer/tarfile"
+)
+
+// finder looks up paths in the layers from top downwards, and remembers the
+// directories on the way.
+type finder struct {
+	view *ondisk.View
+	top  int
+	dirs map[string]*ondisk.File
+}
+
+func (f *finder) find(path string) (*ondisk.File, error) {
+	if path == "" {
+		return f.view.Root(f.top)
+	}
+	dirPath, name := layer.Split(path)
+	dir, known := f.dirs[dirPath]
+	if !known {
+		var err error
+		if dir, err = f.find(dirPath); err != nil {
+			return nil, err
+		}
+		if f.dirs == nil {
+			f.dirs = map[string]*ondisk.File{}
+		}
+		f.dirs[dirPath] = dir
+	}
+	return f.view.Lookup(dir, name)
+}
+
+// walkResolved visits a metacopy file with its data, or a renamed directory as an
+// opaque one with all that the mount showed in it.
+func (w *Walker) walkResolved(path string) error {
+	file, err := w.merged.find(path)
+	if file == nil || err != nil {
+		return cmp.Or(err, fault.ErrChanged)
+	}
+	return w.walkMerged(path, file, true)
+}
+
+func (w *Walker) walkMerged(path string, file *ondisk.File, opaque bool) (err error) {
+	data := -1
+	if file.Type == tarfile.TypeFile {
+		if data, err = w.view.OpenData(file); err != nil {
+			return err
+		}
+		defer unix.Close(data)
+	}
+	if err := w.emit(path, &file.Info, data, nil); err != nil || !file.IsDir() {
+		return err
+	}
+	if opaque {
+		if err := w.emitMark(layer.Opaque, path); err != nil {
+			return err
+		}
+	}
+	return w.view.Each(file, func(name string, child *ondisk.File) error {
+		childPath := layer.Join(path, name)
+		err := cmp.Or(w.ctx.Err(), checkName(name), w.opts.Limits.CheckPath(childPath))
+		if err == nil {
+			err = w.walkMerged(childPath, child, false)
+		}
+		return blame(childPath, err)
+	})
+}
+
+// visitOtherNames links the names that a renamed directory's files have outside
+// it, which would otherwise stay with the inode in the lower layer.
+func (w *Walker) visitOtherNames() error {
+	if len(w.lowerLinks) == 0 {
+		return nil
+	}
+	root, err := w.merged.find("")
+	if err != nil {
+		return err
+	}
+	if root.Marks.Origin {
+		return blame(w.firstName[w.lowerLinks[0]], errIndexed)
+	}
+	links, err := w.view.HardLinks(w.ctx, root)
+	for _, identity := range w.lowerLinks {
+		for _, path := range links[identity] {
+			if err == nil {
+				err = blame(path, w.visitUnchanged(path))
+			}
+		}
+	}
+	return err
+}
+
+// visitUnchanged visits a lower layer's hard link, after its parents.
+func (w *Walker) visitUnchanged(path string) error {
+	if path == "" || w.lowerNames[path] {
+		return nil
+	}
+	w.lowerNames[path] = true
+	file, err := w.merged.find(path)
+	if file == nil || err != nil || file.Identity.Layer == 0 || file.Type == layer.TypeSocket {
+		return err
+	}
+	dir, name := layer.Split(path)
+	if err := cmp.Or(checkName(name), w.visitUnchanged(dir)); err != nil {
+		return err
+	}
+	item := &Item{Entry: file.Entry, Unchanged: true}
+	if item.Path = path; !file.IsDir() {
+		item.Type, item.Link, item.Size = tarfile.TypeHardLink, w.firstName[file.Identity], 0
+	}
+	return w.visit(item)
+}
+
+var errIndexed = fmt.Errorf("%w: with index=on, overlay keeps this lower file's changes in its work directory", fault.ErrHiddenLinks)
+
+// checkIndex is for a directory that was mounted with index=on, which the origin
+// xattr on its root gives away. A lower file enters the index only when one of
+// its names is written, renamed or removed, so the directory tells the whole
+// story unless it covers some names of a file and not others.
+func (w *Walker) checkIndex() error {
+	if len(w.opts.Lowers) == 0 {
+		return fmt.Errorf("%w: it was mounted with index=on, and telling %w", fault.ErrHiddenLinks, fault.ErrNeedsLowers)
+	}
+	root, err := w.lower.find("")
+	if err != nil {
+		return err
+	}
+	links, err := w.view.HardLinks(w.ctx, root)
+	if err != nil {
+		return err
+	}
+	var exposed []string
+	for identity, paths := range links {
+		var shown []string
+		for _, path := range paths {
+			file, err := w.merged.find(path)
+			if err != nil {
+				return err
+			}
+			if file != nil && file.Identity == identity {
+				shown = append(shown, path)
+			}
+		}
+		if len(shown) < len(paths) {
+			exposed = append(exposed, shown...)
+		}
+	}
+	if len(exposed) > 0 {
+		return blame(slices.Min(exposed), errIndexed)
+	}
+	return nil
+}

@@ -1,0 +1,213 @@
+package upper
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/dirfd"
+	"github.com/unionkit/unionkit/internal/layer/fault"
+	"github.com/unionkit/unionkit/internal/layer/ondisk"
+	"github.com/unionkit/unionkit/internal/layer/tarfile"
+)
+
+// Options say how to read the directory.
+type Options struct {
+	Format             ondisk.Format
+	Lowers, DataLowers []string
+	Limits             *layer.Limits
+}
+
+// Item is an entry with what it takes to copy it. It is valid during the visit.
+type Item struct {
+	layer.Entry
+	// Data is a regular file's contents, open for reading.
+	Data int
+	// Source is the inode's name in the directory, unless it is in a lower layer.
+	Source *dirfd.Inode
+	// Marked says that overlay has put xattrs of its own on the inode.
+	Marked bool
+	// Unchanged says that the entry is there only to keep hard links together.
+	Unchanged bool
+}
+
+// Walker reads one directory.
+type Walker struct {
+	ctx    context.Context
+	opts   Options
+	dir    string
+	euid   uint32
+	view   *ondisk.View
+	merged *finder
+	lower  *finder
+	visit  func(*Item) error
+
+	firstName map[ondisk.Identity]string // of each inode that has several
+	// lowerLinks are those among them that a rename brought from a lower layer,
+	// and lowerNames the names under which they have been visited.
+	lowerLinks []ondisk.Identity
+	lowerNames map[string]bool
+}
+
+// Open returns a Walker for dir. The caller must call Close.
+func Open(ctx context.Context, dir string, opts Options) (*Walker, error) {
+	if err := opts.Format.CheckReadable(); err != nil {
+		return nil, err
+	}
+	view, err := ondisk.Open(opts.Format, append([]string{dir}, opts.Lowers...), opts.DataLowers)
+	if err != nil {
+		return nil, err
+	}
+	w := &Walker{
+		ctx: ctx, opts: opts, dir: dir, euid: uint32(os.Geteuid()), view: view,
+		merged: &finder{view: view}, lower: &finder{view: view, top: 1},
+		firstName: map[ondisk.Identity]string{}, lowerNames: map[string]bool{},
+	}
+	return w, nil
+}
+
+// Close releases the directory and its lowers.
+func (w *Walker) Close() { w.view.Close() }
+
+// Below returns what the lower layers show at path, or nil.
+func (w *Walker) Below(path string) (*ondisk.File, error) { return w.lower.find(path) }
+
+// EachBelow calls visit for what the lower layers show in the directory path.
+func (w *Walker) EachBelow(path string, visit func(name string)) error {
+	dir, err := w.Below(path)
+	if err != nil {
+		return err
+	}
+	return w.view.Each(dir, func(name string, _ *ondisk.File) error {
+		visit(name)
+		return nil
+	})
+}
+
+// Walk visits the root, whose Path is "", and then in each directory the opaque
+// marker, the whiteouts and the other entries, in order of name.
+func (w *Walker) Walk(visit func(*Item) error) error {
+	w.visit = visit
+	top, err := dirfd.OpenRoot(w.dir, unix.O_PATH)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(top)
+	root := dirfd.Inode{FD: top, Name: "."}
+	st, err := root.Stat()
+	if err != nil {
+		return err
+	}
+	if err := w.walkEntry("", root, &st, false); err != nil {
+		return err
+	}
+	return w.visitOtherNames()
+}
+
+// namedError keeps an error from being named again by each parent.
+type namedError struct{ error }
+
+func (e namedError) Unwrap() error { return e.error }
+
+func blame(path string, err error) error {
+	if err == nil || errors.As(err, new(namedError)) {
+		return err
+	}
+	return namedError{fault.Entry(cmp.Or(path, "."), err)}
+}
+
+// walkEntry visits an entry of the directory itself. With opaque, a whiteout of
+// the same name stands beside it.
+func (w *Walker) walkEntry(path string, inode dirfd.Inode, st *unix.Stat_t, opaque bool) (err error) {
+	if err := cmp.Or(w.ctx.Err(), w.opts.Limits.CheckPath(path)); err != nil {
+		return err
+	}
+	opened, err := w.open(inode, st)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, opened.close()) }()
+	info := &opened.info
+	switch {
+	case path == "" && info.Marks.Origin:
+		if err := w.checkIndex(); err != nil {
+			return err
+		}
+	case path == "":
+	case info.IsDir() && info.Marks.Redirect != "" && !info.Marks.Opaque,
+		info.Type == tarfile.TypeFile && info.Marks.Metacopy:
+		return w.walkResolved(path)
+	}
+	if err := w.emit(path, info, opened.fd, &inode); err != nil || !info.IsDir() {
+		return err
+	}
+	return w.walkChildren(path, opened.fd, opaque || info.Marks.Opaque)
+}
+
+func (w *Walker) walkChildren(path string, dir int, opaque bool) error {
+	listing, err := w.list(path, dir)
+	if err != nil {
+		return err
+	}
+	if (opaque || listing.marked) && path != "" { // kernels ignore it in the root
+		if err := w.emitMark(layer.Opaque, path); err != nil {
+			return err
+		}
+	}
+	for _, name := range listing.whiteouts {
+		if err := w.emitMark(layer.Whiteout, layer.Join(path, name)); err != nil {
+			return err
+		}
+	}
+	for i := range listing.entries {
+		entry := &listing.entries[i]
+		child := layer.Join(path, entry.name)
+		if err := w.walkEntry(child, dirfd.Inode{FD: dir, Name: entry.name}, &entry.stat, entry.deletes); err != nil {
+			return blame(child, err)
+		}
+	}
+	return nil
+}
+
+func (w *Walker) emitMark(kind layer.Kind, path string) error {
+	return w.visit(&Item{Entry: layer.Entry{Kind: kind, Path: path}})
+}
+
+// emit visits an inode, or a hard link to it if it has been visited before.
+func (w *Walker) emit(path string, info *ondisk.Info, data int, source *dirfd.Inode) error {
+	item := &Item{Entry: info.Entry, Data: data, Source: source, Marked: info.Marks.Any}
+	item.Path = path
+	for _, x := range item.Xattrs {
+		if x.Err != nil {
+			return fmt.Errorf("xattr %q: %w", x.Name, x.Err)
+		}
+	}
+	if !info.Linked {
+		return w.visit(item)
+	}
+	first, seen := w.firstName[info.Identity]
+	if info.Identity.Layer > 0 {
+		if w.lowerNames[path] = true; !seen {
+			w.lowerLinks = append(w.lowerLinks, info.Identity)
+		}
+	}
+	if !seen {
+		w.firstName[info.Identity] = path
+	} else if item.Type != layer.TypeSocket {
+		item.Type, item.Link, item.Size = tarfile.TypeHardLink, first, 0
+	}
+	return w.visit(item)
+}
+
+func checkName(name string) error {
+	if strings.HasPrefix(name, layer.WhiteoutPrefix) {
+		return fault.Unrepresentable("a layer would read the name as a whiteout")
+	}
+	return nil
+}

@@ -1,0 +1,113 @@
+package whiteout
+
+import (
+	"context"
+	"io"
+
+	pkgerrors "github.com/pkg/errors"
+)
+
+// ApplyOptions configure Apply. Only Format must be set.
+type ApplyOptions struct {
+	Format Format
+
+	// Lowers are the directories of the layers below, topmost first, in the same
+	// format. Base says that nothing lies below. With neither, as when layers
+	// are unpacked in parallel, every whiteout is kept, what depends on the
+	// lowers is ErrNeedsLowers, and the result tells of guessed parents. Flat
+	// ignores both.
+	Lowers []string
+	Base   bool
+
+	// UIDMap and GIDMap shift the layer's ids. An empty one shifts nothing.
+	UIDMap, GIDMap []IDMap
+
+	// AllowLoss names what may be lost, and reported, in place of ErrLoss. An
+	// ordinary user needs LossOwners|LossDevices|LossXattrs for most images. An
+	// opaque marker is never allowed to be lost.
+	AllowLoss LossKind
+
+	// Sync flushes the filesystem before the directory appears.
+	Sync bool
+
+	// Digest asks for ApplyResult.Digest. WantDigest does too, and makes any
+	// other digest ErrDamaged before the directory appears.
+	Digest     bool
+	WantDigest string
+
+	// Progress is called, on the goroutine of Apply, as the layer is read, and
+	// once more at its end.
+	Progress func(Progress)
+
+	Limits Limits
+}
+
+// Progress is how much of a layer has been read.
+type Progress struct {
+	Entries int64
+	TarSize int64 // bytes of the uncompressed tar
+}
+
+// ApplyResult describes an applied layer.
+type ApplyResult struct {
+	Entries int64
+	TarSize int64 // bytes of the uncompressed tar
+	Size    int64 // bytes in regular files
+
+	// Digest is the layer's DiffID, "sha256:" and the hash of the uncompressed
+	// tar, if that was asked for.
+	Digest string
+
+	// Losses is what the layer has and the directory does not, in order of path.
+	Losses []Loss
+
+	// GuessedParents says that, with neither Lowers nor Base, a directory that the
+	// layer does not list was made 0755 and root's. If a lower layer has it
+	// otherwise, or as a symlink, the stack is wrong: apply again with Lowers.
+	GuessedParents bool
+}
+
+// LossKind is a set of things that a directory may be unable to hold.
+type LossKind uint
+
+const (
+	// LossOwners leaves a file with the caller, or if its id is not in the map, with
+	// the container's root. Its setuid and setgid bits stay.
+	LossOwners LossKind = 1 << iota
+	// LossDevices leaves a device out. It still hides a lower file of its name.
+	LossDevices
+	// LossXattrs covers capabilities, ACLs and every other xattr.
+	LossXattrs
+	// LossForeignXattrs is always allowed. It covers what Linux never stores, such
+	// as com.apple.* or a user xattr on a symlink.
+	LossForeignXattrs
+)
+
+// Loss is one thing that was left out.
+type Loss struct {
+	Kind  LossKind
+	Path  string // relative to the layer's root
+	Xattr string // its name, if it is one
+	Err   error  // why
+}
+
+// Apply unpacks a plain, gzip or zstd layer into dir, whose parent must exist.
+// It reads the layer to its end, so that checksums are verified.
+//
+// In every format but Flat, dir must be absent or empty, and an error leaves it
+// as it was. An absent dir is built beside its place and appears whole or not at
+// all, even if the process is killed; the next attempt clears what that left. An
+// empty one is filled where it is, so a killed process leaves part of the layer.
+//
+// Flat changes dir in place, making it if need be, and cannot roll back: after
+// an error, discard it.
+//
+// After an error no further Read of layer begins, but one that is blocked is left
+// to return on its own.
+func Apply(ctx context.Context, dir string, layer io.Reader, opts ApplyOptions) (ApplyResult, error) {
+	result, err := apply(ctx, dir, layer, opts)
+	if err != nil {
+		return ApplyResult{}, pkgerrors.Wrapf(err, "apply layer to %s", dir)
+	}
+	return result, nil
+}

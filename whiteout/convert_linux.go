@@ -1,0 +1,73 @@
+package whiteout
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/staging"
+	"github.com/unionkit/unionkit/internal/layer/unpack"
+	"github.com/unionkit/unionkit/internal/layer/upper"
+)
+
+func convert(ctx context.Context, dir, source string, opts ConvertOptions) error {
+	limits, err := opts.Limits.withDefaults()
+	if err := cmp.Or(opts.From.checkLayered(), opts.To.checkLayered(), checkBelow(opts.Lowers, opts.Base), checkOutside(dir, source), err); err != nil {
+		return err
+	}
+	from, to := opts.From.onDisk(), opts.To.onDisk()
+	walker, err := upper.Open(ctx, source, upper.Options{Format: from, Limits: limits})
+	if err != nil {
+		return err
+	}
+	defer walker.Close()
+	respelled := func(x layer.Xattr) bool { return from.Escape(x.Name) != to.Escape(x.Name) }
+	return staging.Build(dir, opts.Sync, func(root int, existed bool) error {
+		unpacker, err := unpack.New(ctx, root, existed, unpack.Options{Format: to, Lowers: opts.Lowers, Base: opts.Base, Limits: limits})
+		if err != nil {
+			return err
+		}
+		defer unpacker.Close()
+		err = walker.Walk(func(item *upper.Item) error {
+			if item.Marked && from != to || slices.ContainsFunc(item.Xattrs, respelled) {
+				item.Source = nil
+			}
+			return unpacker.Share(&item.Entry, item.Source, item.Data)
+		})
+		if err == nil {
+			_, err = unpacker.Finish()
+		}
+		return err
+	})
+}
+
+// checkOutside keeps the walk from meeting its own output.
+func checkOutside(dir, source string) error {
+	sourceInfo, err := os.Stat(source)
+	if err != nil {
+		return err
+	}
+	path, err := filepath.Abs(dir)
+	if err != nil {
+		return err
+	}
+	if _, err := os.Stat(path); err != nil {
+		path = filepath.Dir(path)
+	}
+	if path, err = filepath.EvalSymlinks(path); err != nil {
+		return err
+	}
+	for ; ; path = filepath.Dir(path) {
+		if info, err := os.Stat(path); err == nil && os.SameFile(info, sourceInfo) {
+			return fmt.Errorf("%w: the new directory lies in the source", fs.ErrInvalid)
+		}
+		if path == "/" {
+			return nil
+		}
+	}
+}

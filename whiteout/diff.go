@@ -1,0 +1,116 @@
+package whiteout
+
+import (
+	"context"
+	"io"
+	"time"
+
+	pkgerrors "github.com/pkg/errors"
+)
+
+// Compression is how Diff encodes the tar.
+type Compression int
+
+// The compressions.
+const (
+	Uncompressed Compression = iota
+	Gzip
+	Zstd
+)
+
+// DiffOptions configure Diff and Changes. Only Format must be set, and not to Flat.
+type DiffOptions struct {
+	Format Format
+
+	// Lowers are the layers that the directory was mounted over, topmost first,
+	// and DataLowers its data-only layers. They supply the data of metacopy files
+	// and the contents of renamed directories, which are ErrNeedsLowers without.
+	Lowers, DataLowers []string
+
+	// UIDMap and GIDMap shift host ids back. An empty one shifts nothing, and an
+	// id outside one that is not empty is ErrUnrepresentable.
+	UIDMap, GIDMap []IDMap
+
+	Compression Compression
+
+	// MaxModTime, unless zero, replaces later times, as SOURCE_DATE_EPOCH asks.
+	MaxModTime time.Time
+
+	// Digest asks for DiffResult.Digest.
+	Digest bool
+
+	// Limits applies PathBytes and PathDepth.
+	Limits Limits
+}
+
+// DiffResult describes a written layer.
+type DiffResult struct {
+	Entries int64
+	TarSize int64 // bytes of the uncompressed tar
+	Size    int64 // bytes in regular files, counting hard links once
+
+	// Digest is the layer's DiffID, "sha256:" and the hash of the uncompressed
+	// tar, if that was asked for.
+	Digest string
+
+	// Sockets were left out, since a tar cannot hold them. One that replaced a
+	// file in Lowers leaves a whiteout.
+	Sockets []string
+}
+
+// Diff writes the directory upper to w as an OCI layer. The same directory gives
+// the same bytes. The root has an entry only if its mode, owner or xattrs differ
+// from those of the topmost lower, or with no Lowers, from a plain 0755 directory.
+//
+// Unmount the directory, or pause what writes to it, first. An ordinary user's
+// Diff briefly changes the mode of files that deny their owner access, so it must
+// not overlap another reader of upper. After an error, discard what was written.
+func Diff(ctx context.Context, w io.Writer, upper string, opts DiffOptions) (DiffResult, error) {
+	result, err := diff(ctx, w, upper, opts)
+	if err != nil {
+		return DiffResult{}, pkgerrors.Wrapf(err, "diff %s", upper)
+	}
+	return result, nil
+}
+
+// ChangeKind says what happened to a path. The values are those of docker diff.
+type ChangeKind int
+
+// The kinds of change.
+const (
+	Modified ChangeKind = iota
+	Added
+	Deleted
+)
+
+// String returns the letter that docker diff prints: C, A or D.
+func (k ChangeKind) String() string {
+	if k < Modified || k > Deleted {
+		return "?"
+	}
+	return "CAD"[k : k+1]
+}
+
+// Change is one path that a directory changes.
+type Change struct {
+	Kind ChangeKind
+	Path string // relative to the root, which is "."
+}
+
+// ChangesResult is what Changes found.
+type ChangesResult struct {
+	// Changes is in order of path. The parents of a change are changes too, and a
+	// deleted directory stands for its contents.
+	Changes []Change
+	Size    int64 // as in DiffResult
+}
+
+// Changes lists what Diff would write, and the sockets, without reading any
+// file's data. It tells Modified from Added by looking in Lowers.
+func Changes(ctx context.Context, upper string, opts DiffOptions) (ChangesResult, error) {
+	result, err := changes(ctx, upper, opts)
+	if err != nil {
+		return ChangesResult{}, pkgerrors.Wrapf(err, "list changes in %s", upper)
+	}
+	return result, nil
+}

@@ -1,0 +1,34 @@
+package whiteout
+
+import "github.com/unionkit/unionkit/internal/layer/fault"
+
+// Match these with errors.Is, which also reaches the errno, the context's error
+// and the errors of the caller's reader or writer. Options that make no sense
+// match fs.ErrInvalid.
+var (
+	// ErrDamaged matches input that is not a sound layer: cut short, failing a
+	// checksum or WantDigest, or with an entry that makes no sense, such as a
+	// name outside the root or a hard link to nothing.
+	ErrDamaged = fault.ErrDamaged
+	// ErrCompression matches a compression other than gzip and zstd.
+	ErrCompression = fault.ErrCompression
+	// ErrLimit matches a layer that is over one of the Limits.
+	ErrLimit = fault.ErrLimit
+	// ErrUnrepresentable matches an entry that the output cannot hold, such as a
+	// 0:0 device in overlay or a file named .wh.x in a tar.
+	ErrUnrepresentable = fault.ErrUnrepresentable
+	// ErrLoss matches what the filesystem or the caller's privilege does not
+	// allow to be stored. See ApplyOptions.AllowLoss.
+	ErrLoss = fault.ErrLoss
+	// ErrNeedsLowers matches work that depends on lower layers which were not given.
+	ErrNeedsLowers = fault.ErrNeedsLowers
+	// ErrHiddenLinks matches a directory whose changes to hard-linked files may lie
+	// in unflushed aufs pseudo-links or in overlay's index.
+	ErrHiddenLinks = fault.ErrHiddenLinks
+	// ErrChanged matches a file that changed size or vanished while it was read.
+	ErrChanged = fault.ErrChanged
+	// ErrNotEmpty matches a layer directory that already has entries.
+	ErrNotEmpty = fault.ErrNotEmpty
+	// ErrInUse matches a layer directory that another call is writing.
+	ErrInUse = fault.ErrInUse
+)

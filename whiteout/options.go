@@ -1,0 +1,66 @@
+package whiteout
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/idmap"
+)
+
+// Limits bound what a layer may ask for. A zero field means the default, which
+// is given beside it.
+type Limits struct {
+	PathBytes   int64 // of a name or link target; 16 KiB
+	PathDepth   int64 // components of a name; 2048
+	Entries     int64 // implied directories included; 4 Mi
+	HeaderBytes int64 // of one extended header or sparse map; 4 MiB
+	XattrBytes  int64 // of one entry's xattrs; 1 MiB
+	TotalBytes  int64 // of the uncompressed tar; 1 TiB
+	IndexBytes  int64 // of memory for names and directories' attributes, and as much for losses; 1 GiB
+	ZstdWindow  int64 // 128 MiB
+}
+
+func (l Limits) withDefaults() (*layer.Limits, error) {
+	limits, err := layer.Limits(l).WithDefaults()
+	return &limits, err
+}
+
+// IDMap maps Size consecutive user or group ids. Layers hold container ids, and
+// directories host ids. Maps also apply to the ids in ACLs and capabilities.
+type IDMap struct {
+	ContainerID, HostID, Size uint32
+}
+
+type direction bool
+
+const (
+	toHost      direction = true
+	toContainer direction = false
+)
+
+func newIDMap(uids, gids []IDMap, way direction) (idmap.Map, error) {
+	convert := func(maps []IDMap) (ranges idmap.Ranges) {
+		for _, m := range maps {
+			r := idmap.Range{From: m.ContainerID, To: m.HostID, Size: m.Size}
+			if way == toContainer {
+				r.From, r.To = r.To, r.From
+			}
+			ranges = append(ranges, r)
+		}
+		return ranges
+	}
+	m := idmap.Map{UIDs: convert(uids), GIDs: convert(gids)}
+	if err := errors.Join(m.UIDs.Check(), m.GIDs.Check()); err != nil {
+		return m, fmt.Errorf("%w: id map: %w", fs.ErrInvalid, err)
+	}
+	return m, nil
+}
+
+func checkBelow(lowers []string, base bool) error {
+	if base && len(lowers) > 0 {
+		return fmt.Errorf("%w: a base layer cannot have Lowers", fs.ErrInvalid)
+	}
+	return nil
+}

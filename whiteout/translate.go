@@ -1,0 +1,165 @@
+package whiteout
+
+import (
+	"archive/tar"
+	"cmp"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/fault"
+	"github.com/unionkit/unionkit/internal/layer/ondisk"
+)
+
+// Kind says what an entry is for.
+type Kind int
+
+const (
+	// Ordinary is a file, directory, link or device of the tree.
+	Ordinary Kind = iota
+	// Whiteout deletes a name from the lower layers.
+	Whiteout
+	// Opaque hides all that the lower layers have in a directory.
+	Opaque
+	// Bookkeeping never shows: aufs's own files, and a tar's global headers. An
+	// ordinary entry can be a hard link to a file in .wh..wh.plnk.
+	Bookkeeping
+)
+
+func (k Kind) String() string {
+	if k < Ordinary || k > Bookkeeping {
+		return fmt.Sprintf("Kind(%d)", int(k))
+	}
+	return [...]string{"ordinary", "whiteout", "opaque", "bookkeeping"}[k]
+}
+
+// Meaning is what an entry says, in no particular format.
+type Meaning struct {
+	Kind Kind
+	// Path is the name that a whiteout deletes, the directory that is opaque, or
+	// else the entry's own. It is clean and relative to the root, which is ".".
+	Path string
+}
+
+// DirEntry is an entry of a layer directory, as far as translation cares.
+type DirEntry struct {
+	Path   string // relative to the layer's root
+	Mode   fs.FileMode
+	Size   int64
+	Device uint64            // st_rdev
+	Xattrs map[string]string // as stored
+}
+
+func decodeHeader(h *tar.Header) (*layer.Entry, error) {
+	limits, _ := Limits{}.withDefaults()
+	return layer.FromTar(h, limits)
+}
+
+// ClassifyHeader says what an entry of a layer tar means, and refuses what Apply
+// would refuse in any format. One header cannot tell that a directory beside a
+// whiteout of its name is opaque; that is left to the caller.
+func ClassifyHeader(h *tar.Header) (Meaning, error) {
+	entry, err := decodeHeader(h)
+	if err != nil {
+		return Meaning{}, err
+	}
+	return Meaning{Kind(entry.Kind), cmp.Or(entry.Path, ".")}, nil
+}
+
+// HeaderXattrs returns the xattrs of a tar entry as the format stores them:
+// decoded from every writer's records, without those that Linux never stores,
+// and with overlay's own escaped so that they are not obeyed.
+func (f Format) HeaderXattrs(h *tar.Header) (map[string]string, error) {
+	entry, err := decodeHeader(h)
+	if err := cmp.Or(f.check(), err); err != nil {
+		return nil, err
+	}
+	stored := map[string]string{}
+	for _, x := range entry.Xattrs {
+		switch {
+		case !x.StorableOn(entry.Type):
+		case x.Err != nil:
+			return nil, fault.Entry(h.Name, fmt.Errorf("the xattr %q %w: %w", x.Name, ErrLoss, x.Err))
+		default:
+			stored[f.onDisk().Escape(x.Name)] = x.Value
+		}
+	}
+	return stored, nil
+}
+
+// Classify says what an entry of a directory in this format means. An overlay
+// directory that is Opaque is also an entry in its own right.
+func (f Format) Classify(e DirEntry) (Meaning, error) {
+	path, err := layer.Clean(e.Path)
+	if err := cmp.Or(f.check(), err); err != nil {
+		return Meaning{}, err
+	}
+	kind := layer.Ordinary
+	var stored []layer.Xattr
+	for name, value := range e.Xattrs {
+		stored = append(stored, layer.Xattr{Name: name, Value: value})
+	}
+	switch marks, _ := f.onDisk().SplitXattrs(stored); {
+	case f == AUFS:
+		if kind, path, err = layer.Classify(path); err != nil {
+			return Meaning{}, fault.Entry(e.Path, err)
+		}
+	case f == Flat:
+	case e.Mode&fs.ModeCharDevice != 0 && e.Device == 0, marks.Whiteout && e.Mode.IsRegular() && e.Size == 0:
+		kind = layer.Whiteout
+	case marks.Opaque && e.Mode.IsDir():
+		kind = layer.Opaque
+	}
+	return Meaning{Kind(kind), cmp.Or(path, ".")}, nil
+}
+
+// Spell returns the directory entry by which the format says m. For Ordinary, it
+// checks the name and returns only that. For Opaque in the overlay formats, it is
+// the directory itself with the xattr to add. Kernels ignore an opaque root, so
+// that is ErrNeedsLowers; Flat has nothing but ordinary entries.
+func (f Format) Spell(m Meaning) (DirEntry, error) {
+	name, err := m.TarName()
+	if err := cmp.Or(f.check(), err); err != nil {
+		return DirEntry{}, err
+	}
+	path, _ := layer.Clean(m.Path)
+	for component := range strings.SplitSeq(path, "/") {
+		if err := f.onDisk().CheckName(component); err != nil {
+			return DirEntry{}, fault.Entry(m.Path, err)
+		}
+	}
+	switch {
+	case m.Kind == Ordinary:
+		return DirEntry{Path: name}, nil
+	case f == Flat:
+		return DirEntry{}, fault.Entry(m.Path, fault.Unrepresentable("Flat stores no "+m.Kind.String()))
+	case path == "":
+		return DirEntry{}, fmt.Errorf("%w: an opaque root takes a whiteout for each lower name", ErrNeedsLowers)
+	case f == AUFS:
+		return DirEntry{Path: name, Mode: 0o444}, nil
+	case m.Kind == Whiteout:
+		return DirEntry{Path: path, Mode: fs.ModeDevice | fs.ModeCharDevice}, nil
+	}
+	return DirEntry{Path: path, Mode: fs.ModeDir, Xattrs: map[string]string{f.onDisk().Xattr(ondisk.OpaqueXattr): "y"}}, nil
+}
+
+// TarName returns the name by which a layer tar says m. Whiteouts and markers are
+// empty regular files there. Bookkeeping has no counterpart.
+func (m Meaning) TarName() (string, error) {
+	path, err := layer.Clean(m.Path)
+	if err != nil {
+		return "", fault.Entry(m.Path, err)
+	}
+	switch {
+	case m.Kind < Ordinary || m.Kind >= Bookkeeping:
+		err = fault.Unrepresentable("a layer has no counterpart of " + m.Kind.String())
+	case strings.Contains("/"+path, "/"+layer.WhiteoutPrefix):
+		err = fault.Unrepresentable("a layer would read the name as a whiteout")
+	case m.Kind == Whiteout && path == "":
+		err = fault.Unrepresentable("the root cannot be deleted")
+	default:
+		return cmp.Or(layer.Spell(layer.Kind(m.Kind), path), "."), nil
+	}
+	return "", fault.Entry(m.Path, err)
+}

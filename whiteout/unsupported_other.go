@@ -1,0 +1,23 @@
+//go:build !linux
+
+package whiteout
+
+import (
+	"context"
+	"errors"
+	"io"
+)
+
+func apply(context.Context, string, io.Reader, ApplyOptions) (ApplyResult, error) {
+	return ApplyResult{}, errors.ErrUnsupported
+}
+
+func diff(context.Context, io.Writer, string, DiffOptions) (DiffResult, error) {
+	return DiffResult{}, errors.ErrUnsupported
+}
+
+func changes(context.Context, string, DiffOptions) (ChangesResult, error) {
+	return ChangesResult{}, errors.ErrUnsupported
+}
+
+func convert(context.Context, string, string, ConvertOptions) error { return errors.ErrUnsupported }
