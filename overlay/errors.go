@@ -43,15 +43,15 @@ func invalidf(format string, args ...any) error {
 
 // An unsupportedError matches errors.ErrUnsupported and says only why.
 type unsupportedError struct {
-	reason string
-	cause  error // may be nil
+	reason string // may be empty
+	cause  error
 }
 
 func unsupported(reason string, cause error) error { return &unsupportedError{reason, cause} }
 
 func (e *unsupportedError) Error() string {
-	if e.cause == nil {
-		return e.reason
+	if e.reason == "" {
+		return e.cause.Error()
 	}
 	return e.reason + ": " + e.cause.Error()
 }

@@ -1,0 +1,66 @@
+package overlay
+
+import (
+	"context"
+	"errors"
+)
+
+// Features says what works for this process in one directory. Each answer is an
+// error: nil is yes, one that matches [errors.ErrUnsupported] is no, and its text
+// is the reason; any other means that [Probe] could not tell.
+type Features struct {
+	// Mount: layers there can be mounted, read-only at least.
+	Mount error
+	// Upper: it can hold Upper and Work, and files can be changed and deleted.
+	Upper error
+
+	// DType: its listings give file types, without which whiteouts are listed.
+	DType error
+	// Xattrs: it stores overlay's attributes, in trusted.* or in user.*.
+	Xattrs error
+	// Whiteouts: whiteout devices can be made there, by mknod and by rename.
+	Whiteouts error
+
+	// TrustedXattr and UserXattr: a directory can be made opaque with
+	// [Stack.UserXattr] off and on. See [Features.NeedsUserXattr].
+	TrustedXattr, UserXattr error
+	// LowerdirPlus: layers can be added one by one, so that deep stacks keep
+	// their real paths in the mount table.
+	LowerdirPlus error
+	// EscapedXattrs: overlay's own attributes show through when a layer has them
+	// escaped, as an overlay nested in a container needs.
+	EscapedXattrs error
+	// The fields of [Stack] with these names work; IDMap is UIDMap and GIDMap.
+	Volatile, Metacopy, RedirectDir, Index, IDMap, DataLowers error
+
+	// Defaults are what mounts by other programs get.
+	Defaults ModuleDefaults
+}
+
+// ModuleDefaults are the parameters of the kernel's overlay module.
+type ModuleDefaults struct {
+	Index, Metacopy, RedirectDir, RedirectAlwaysFollow, XinoAuto, NFSExport bool
+	// Err says why they could not be read, and that the rest means nothing.
+	Err error
+}
+
+// NeedsUserXattr reports whether stacks are known to work only with
+// [Stack.UserXattr], as in a user namespace.
+func (f Features) NeedsUserXattr() bool { return isNo(f.TrustedXattr) && f.UserXattr == nil }
+
+func isNo(answer error) bool { return errors.Is(answer, errors.ErrUnsupported) }
+
+// Probe finds out what works with layers in dir, by mounting small stacks in a
+// temporary directory there and watching how they behave. It leaves nothing
+// behind and remembers nothing. What is refused may be noted in the kernel's log.
+//
+// The error is for a dir that cannot be written or tidied up, or for the end of
+// ctx. Every answer is then that error.
+func Probe(ctx context.Context, dir string) (Features, error) {
+	f, err := probe(ctx, dir)
+	if err == nil {
+		return f, nil
+	}
+	err = newError("probe", dir, err)
+	return Features{err, err, err, err, err, err, err, err, err, err, err, err, err, err, err, ModuleDefaults{Err: err}}, err
+}

@@ -1,0 +1,127 @@
+package overlay
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	pkgerrors "github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/unionmount"
+)
+
+// A prober runs trials, each in a directory of its own under root.
+type prober struct {
+	ctx       context.Context
+	root      string
+	userXattr bool
+	leftovers error // why something could not be removed
+}
+
+func probe(ctx context.Context, dir string) (Features, error) {
+	if dir == "" {
+		return Features{}, invalidf("no directory")
+	}
+	root, err := os.MkdirTemp(dir, ".overlay-probe-")
+	if err != nil {
+		return Features{}, err
+	}
+	p := &prober{ctx: ctx, root: root}
+	f := p.features()
+	return f, errors.Join(ctx.Err(), p.leftovers, os.Remove(root))
+}
+
+func (p *prober) features() Features {
+	f := Features{
+		DType:     p.run(nil, (*trial).fileTypes),
+		Xattrs:    p.run(nil, (*trial).xattrs),
+		Whiteouts: p.run(nil, (*trial).whiteouts),
+		Mount:     p.run(nil, (*trial).readOnly),
+	}
+	f.Upper = p.run(f.Mount, (*trial).writable)
+	f.TrustedXattr = p.run(f.Upper, (*trial).opaque)
+	p.userXattr = true
+	f.UserXattr = p.run(f.Upper, (*trial).opaque)
+	p.userXattr = f.NeedsUserXattr()
+
+	f.LowerdirPlus = p.run(f.Mount, (*trial).lowerdirPlus)
+	f.EscapedXattrs = p.run(f.Mount, (*trial).escapedXattrs)
+	f.IDMap = p.run(f.Mount, (*trial).idMap)
+	f.DataLowers = p.run(f.Mount, (*trial).dataLowers)
+	f.Volatile = p.run(f.Upper, (*trial).volatile)
+	f.Metacopy = p.run(f.Upper, (*trial).metacopy)
+	f.RedirectDir = p.run(f.Upper, (*trial).redirectDir)
+	f.Index = p.run(f.Upper, (*trial).index)
+	f.Defaults = readDefaults() // last, since mounting loads the module
+	return f
+}
+
+// run returns the answer of one trial, which means something only if the answer
+// that it rests on is yes.
+func (p *prober) run(prerequisite error, try func(*trial) error) error {
+	if prerequisite != nil {
+		// Not wrapped: a no to that question is not a no to this one.
+		return errors.New("needs what does not work here: " + prerequisite.Error())
+	}
+	t, err := p.newTrial()
+	defer func() { p.leftovers = errors.Join(p.leftovers, t.remove()) }()
+	if err != nil {
+		return errors.New("prepare the trial: " + err.Error())
+	}
+	if err = try(t); err == nil {
+		return nil
+	}
+	// The trial's paths are gone by the time anyone reads the answer.
+	var failure *unionmount.Error
+	var pathErr *fs.PathError
+	if errors.As(err, &failure) {
+		failure.Path = filepath.Base(failure.Path)
+	} else if errors.As(err, &pathErr) {
+		pathErr.Path = filepath.Base(pathErr.Path)
+	}
+	for _, passing := range []error{
+		context.Canceled, context.DeadlineExceeded,
+		unix.ENOSPC, unix.EDQUOT, unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.EAGAIN, unix.EINTR,
+	} {
+		if errors.Is(err, passing) {
+			return err
+		}
+	}
+	return unsupported("", err)
+}
+
+func readDefaults() ModuleDefaults {
+	var d ModuleDefaults
+	for name, value := range map[string]*bool{
+		"index": &d.Index, "metacopy": &d.Metacopy, "redirect_dir": &d.RedirectDir,
+		"redirect_always_follow": &d.RedirectAlwaysFollow, "xino_auto": &d.XinoAuto, "nfs_export": &d.NFSExport,
+	} {
+		var err error
+		if *value, err = moduleParameter(name); err != nil {
+			return ModuleDefaults{Err: pkgerrors.WithStack(err)}
+		}
+	}
+	return d
+}
+
+func runningKernel() (Kernel, error) {
+	var name unix.Utsname
+	if err := unix.Uname(&name); err != nil {
+		return Kernel{}, pkgerrors.Wrap(err, "uname")
+	}
+	filesystems, err := os.ReadFile("/proc/filesystems")
+	if err != nil {
+		return Kernel{}, pkgerrors.WithStack(err)
+	}
+	// Until a policy is loaded, SELinux labels every process "kernel". Unlike
+	// /sys/fs/selinux, both files can be seen from a container.
+	label, _ := os.ReadFile("/proc/self/attr/current")
+	return Kernel{
+		Release: unix.ByteSliceToString(name.Release[:]),
+		SELinux: strings.Contains(string(filesystems), "selinuxfs") && strings.Count(string(label), ":") >= 2,
+	}, nil
+}
