@@ -1,0 +1,45 @@
+package main
+
+import (
+	"crypto/rand"
+	"fmt"
+	"os"
+	"path/filepath"
+)
+
+// An output is a file that appears whole or not at all.
+type output struct {
+	file *os.File
+	path string // where file goes when it is kept; empty if it is there already
+}
+
+func createOutput(path string) (*output, error) {
+	if resolved, err := filepath.EvalSymlinks(path); err == nil {
+		path = resolved
+	}
+	out, name, flags := &output{path: path}, path+"."+rand.Text()[:8], os.O_CREATE|os.O_EXCL
+	// A pipe or a device must not be replaced.
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		out.path, name, flags = "", path, os.O_CREATE
+	}
+	var err error
+	if out.file, err = os.OpenFile(name, os.O_WRONLY|flags, 0o666); err != nil {
+		return nil, fmt.Errorf("commit to %s: %w", path, err)
+	}
+	return out, nil
+}
+
+func (o *output) keep() error {
+	if err := o.file.Close(); err != nil || o.path == "" {
+		return err
+	}
+	return os.Rename(o.file.Name(), o.path)
+}
+
+// discard does nothing to an output that has been kept.
+func (o *output) discard() {
+	o.file.Close()
+	if o.path != "" {
+		os.Remove(o.file.Name())
+	}
+}

@@ -1,0 +1,213 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/unionkit/unionkit/examples/internal/sandbox"
+	"github.com/unionkit/unionkit/overlay"
+	"github.com/unionkit/unionkit/unionmount"
+	"github.com/unionkit/unionkit/whiteout"
+	"github.com/unionkit/unionkit/xattrscan"
+)
+
+func main() {
+	if os.Args[0] == initName {
+		os.Exit(runInit(os.Args[1], os.Args[2:]))
+	}
+	opts := parseFlags()
+	status, err := 0, sandbox.Enter()
+	ctx := sandbox.Context()
+	if err == nil {
+		status, err = run(ctx, opts)
+	}
+	sandbox.Exit(ctx, "rootfs", status, statusFailure, err)
+}
+
+// A job takes one image from its layers to a mounted root and back.
+type job struct {
+	options
+	scratch  *sandbox.Scratch
+	progress io.Writer
+}
+
+func run(ctx context.Context, opts options) (status int, err error) {
+	j := job{options: opts, progress: os.Stdout}
+	if len(opts.command) > 0 {
+		j.progress = os.Stderr
+	}
+	if j.scratch, err = sandbox.NewScratch(ctx, "rootfs-"); err != nil {
+		return 0, err
+	}
+	defer func() { err = errors.Join(err, sandbox.Remove(j.scratch.Dir)) }()
+
+	img, err := j.openImage(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer img.close()
+	var out *output
+	if opts.commit != "" { // now, so that a bad path does not waste COMMAND's work
+		if out, err = createOutput(opts.commit); err != nil {
+			return 0, err
+		}
+		defer out.discard()
+	}
+	if err := j.scan(ctx, img); err != nil {
+		return 0, err
+	}
+	stack, err := j.unpack(ctx, img)
+	if err != nil {
+		return 0, err
+	}
+	if status, err = j.use(ctx, stack, img); err != nil || out == nil {
+		return status, err
+	}
+	return status, j.commitChanges(ctx, stack, out)
+}
+
+func (j job) report(step string, since time.Time, format string, args ...any) {
+	fmt.Fprintf(j.progress, "%-8s %s (%.1f ms)\n", step, fmt.Sprintf(format, args...), time.Since(since).Seconds()*1000)
+}
+
+func (j job) openImage(ctx context.Context) (img *image, err error) {
+	start := time.Now()
+	if j.image == "" {
+		img, err = demoImage()
+	} else if img, err = openImage(ctx, j.image, j.ref, j.scratch.Dir); err != nil {
+		err = fmt.Errorf("image %s: %w", j.image, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if len(img.layers) > overlay.MaxLowers {
+		img.close()
+		return nil, fmt.Errorf("%w: the image has %d, and overlay takes %d",
+			unionmount.ErrTooManyLayers, len(img.layers), overlay.MaxLowers)
+	}
+	j.report("image", start, "%s, %d layers", img.name, len(img.layers))
+	return img, nil
+}
+
+func (j job) scan(ctx context.Context, img *image) error {
+	start, plain := time.Now(), 0
+	err := img.eachLayer(func(i int, _ layer, r io.Reader) error {
+		report, err := xattrscan.Scan(ctx, r, xattrscan.Options{StopEarly: true})
+		switch {
+		case err != nil:
+		case report.CanDisableXattrs():
+			plain++
+		case report.Opaque:
+			fmt.Fprintf(j.progress, "%8s layer %d needs xattrs: %q is opaque\n", "", i+1, report.OpaquePath)
+		default:
+			fmt.Fprintf(j.progress, "%8s layer %d needs xattrs: %q has some\n", "", i+1, report.XattrsPath)
+		}
+		return err
+	})
+	if err == nil {
+		j.report("scan", start, "%d of %d layers need no xattrs", plain, len(img.layers))
+	}
+	return err
+}
+
+// unpack applies every layer to a directory of its own, and stacks them.
+func (j job) unpack(ctx context.Context, img *image) (overlay.Stack, error) {
+	start := time.Now()
+	opts := whiteout.ApplyOptions{Format: j.scratch.Format(), Base: true}
+	if opts.Format == whiteout.OverlayUser { // a user namespace has one id and no devices
+		opts.AllowLoss = whiteout.LossOwners | whiteout.LossDevices | whiteout.LossXattrs
+	}
+	var entries, size, losses int64
+	apply := func(name string, r io.Reader) (string, error) {
+		dir := filepath.Join(j.scratch.Dir, name)
+		result, err := whiteout.Apply(ctx, dir, r, opts)
+		entries, size, losses = entries+result.Entries, size+result.Size, losses+int64(len(result.Losses))
+		return dir, err
+	}
+	push := func(name string, r io.Reader) error {
+		dir, err := apply(name, r)
+		opts.Lowers, opts.Base = slices.Insert(opts.Lowers, 0, dir), false
+		return err
+	}
+	err := img.eachLayer(func(i int, l layer, r io.Reader) error {
+		opts.WantDigest = l.diffID
+		return push(strconv.Itoa(i+1), r)
+	})
+	opts.WantDigest = ""
+	if err == nil && len(img.layers) == 0 {
+		err = push("empty", strings.NewReader(""))
+	}
+	if err != nil {
+		return overlay.Stack{}, err
+	}
+	j.report("apply", start, "%d entries, %.1f MB, format %v", entries, float64(size)/1e6, opts.Format)
+	if losses > 0 {
+		fmt.Fprintf(j.progress, "%8s %d owners, devices or xattrs could not be stored here\n", "", losses)
+	}
+
+	// An empty layer takes on the mode and owner of the image's root.
+	upper, err := apply("upper", strings.NewReader(""))
+	stack := overlay.Stack{
+		Lowers:    opts.Lowers,
+		Upper:     upper,
+		Work:      filepath.Join(j.scratch.Dir, "work"),
+		UserXattr: opts.Format == whiteout.OverlayUser,
+		Volatile:  j.scratch.Features.Volatile == nil, // nothing here outlives the program
+	}
+	return stack, errors.Join(err, os.Mkdir(stack.Work, 0o700))
+}
+
+// use mounts the stack for as long as it takes to run the command or show the tree.
+func (j job) use(ctx context.Context, stack overlay.Stack, img *image) (status int, err error) {
+	root := filepath.Join(j.scratch.Dir, "root")
+	if err := os.Mkdir(root, 0o755); err != nil {
+		return 0, err
+	}
+	start := time.Now()
+	if err := stack.Mount(ctx, root); err != nil {
+		return 0, err
+	}
+	j.report("mount", start, "%d layers on %s", len(stack.Lowers), root)
+	if len(j.command) > 0 {
+		status, err = runCommand(ctx, root, img.env, j.command)
+	} else {
+		err = showTree(os.Stdout, root, j.image == "")
+	}
+	start = time.Now()
+	if unmountErr := unionmount.Unmount(ctx, root, unionmount.UnmountOptions{}); unmountErr != nil {
+		return 0, errors.Join(err, unmountErr)
+	}
+	j.report("unmount", start, "%s", root)
+	return status, err
+}
+
+func (j job) commitChanges(ctx context.Context, stack overlay.Stack, out *output) error {
+	start := time.Now()
+	opts := whiteout.DiffOptions{Format: j.scratch.Format(), Lowers: stack.Lowers, Digest: true}
+	switch filepath.Ext(j.commit) {
+	case ".gz", ".tgz":
+		opts.Compression = whiteout.Gzip
+	case ".zst":
+		opts.Compression = whiteout.Zstd
+	}
+	result, err := whiteout.Diff(ctx, out.file, stack.Upper, opts)
+	if err == nil {
+		err = out.keep()
+	}
+	if err != nil {
+		return fmt.Errorf("commit: %w", err)
+	}
+	for _, socket := range result.Sockets {
+		fmt.Fprintf(j.progress, "%8s left out the socket %q\n", "", socket)
+	}
+	j.report("commit", start, "%d entries to %s, %s", result.Entries, j.commit, result.Digest)
+	return nil
+}
