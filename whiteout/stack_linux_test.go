@@ -1,0 +1,212 @@
+package whiteout_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	"gotest.tools/v3/assert"
+
+	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/whiteout"
+)
+
+func TestMain(m *testing.M) { testenv.Main(m) }
+
+const anyLoss = whiteout.LossOwners | whiteout.LossDevices | whiteout.LossXattrs
+
+var (
+	layeredFormats = []whiteout.Format{whiteout.Overlay, whiteout.OverlayUser, whiteout.AUFS}
+	allFormats     = append(slices.Clone(layeredFormats), whiteout.Flat)
+)
+
+// usable leaves out the format that only the real root can write.
+func usable(formats []whiteout.Format) []whiteout.Format {
+	return slices.DeleteFunc(slices.Clone(formats), func(f whiteout.Format) bool { return f == whiteout.Overlay && !testenv.IsRoot() })
+}
+
+func eachFormat(t *testing.T, formats []whiteout.Format, test func(t *testing.T, s *stack)) {
+	for _, format := range formats {
+		t.Run(format.String(), func(t *testing.T) {
+			if testenv.NeedMount(t); format == whiteout.Overlay {
+				testenv.NeedRoot(t)
+			}
+			test(t, newStack(t, format))
+		})
+	}
+}
+
+// stack is a growing pile of applied layers.
+type stack struct {
+	t      testing.TB
+	format whiteout.Format
+	dir    string
+	lowers []string // topmost first
+	blind  bool     // apply with neither Lowers nor Base
+	opts   whiteout.ApplyOptions
+	names  int
+}
+
+func newStack(t testing.TB, format whiteout.Format) *stack {
+	return &stack{t: t, format: format, dir: testenv.TempDir(t)}
+}
+
+// sibling returns an empty stack in the same temporary directory.
+func (s *stack) sibling(format whiteout.Format) *stack {
+	return &stack{t: s.t, format: format, dir: s.newDir()}
+}
+
+func (s *stack) newPath() string {
+	s.names++
+	return fmt.Sprintf("%s/%d", s.dir, s.names)
+}
+
+func (s *stack) newDir() string {
+	dir := s.newPath()
+	assert.NilError(s.t, os.Mkdir(dir, 0o755))
+	return dir
+}
+
+func (s *stack) apply(layer []byte) (whiteout.ApplyResult, error) {
+	dir, opts := s.newPath(), s.opts
+	if opts.Format = s.format; !s.blind {
+		opts.Lowers, opts.Base = s.lowers, len(s.lowers) == 0
+	}
+	if s.format == whiteout.Flat {
+		dir = s.dir + "/flat"
+	}
+	result, err := whiteout.Apply(s.t.Context(), dir, bytes.NewReader(layer), opts)
+	if err == nil {
+		s.lowers = append([]string{dir}, s.lowers...)
+	}
+	return result, err
+}
+
+// push applies a layer whose entries are separated by commas.
+func (s *stack) push(entries string) whiteout.ApplyResult {
+	s.t.Helper()
+	result, err := s.apply(tarOf(s.t, entries))
+	assert.NilError(s.t, err)
+	return result
+}
+
+func tarOf(t testing.TB, entries string) []byte {
+	return layertest.Tar(t, strings.FieldsFunc(entries, func(c rune) bool { return c == ',' })...)
+}
+
+// tree returns the merged view, through the kernel unless that lacks aufs.
+func (s *stack) tree() layertest.Tree {
+	s.t.Helper()
+	switch {
+	case s.format == whiteout.Flat:
+		return layertest.Snapshot(s.t, s.lowers[0])
+	case s.format == whiteout.AUFS && !hasAUFS():
+		return mergeAsAUFS(s.t, s.lowers)
+	}
+	target := s.mount("", "")
+	defer unmount(s.t, target)
+	return layertest.Snapshot(s.t, target)
+}
+
+// mount uses the bare system call, so that these tests rest on the kernel alone.
+func (s *stack) mount(upper, options string) string {
+	s.t.Helper()
+	target, fsType := s.newDir(), "overlay"
+	data := "lowerdir=" + strings.Join(append(slices.Clone(s.lowers), s.newDir()), ":")
+	if upper != "" {
+		data += ",upperdir=" + upper + ",workdir=" + s.newDir()
+	}
+	switch s.format {
+	case whiteout.OverlayUser:
+		data += ",userxattr"
+	case whiteout.AUFS:
+		if upper != "" {
+			upper += "=rw:"
+		}
+		fsType, data = "aufs", "br:"+upper+strings.Join(s.lowers, "=ro+wh:")+"=ro+wh,acl,xino="+target+".xino"
+	}
+	assert.NilError(s.t, unix.Mount(fsType, target, fsType, 0, data+options), data+options)
+	return target
+}
+
+func unmount(t testing.TB, target string) { assert.NilError(t, unix.Unmount(target, 0)) }
+
+func hasAUFS() bool {
+	_, err := os.Stat("/sys/fs/aufs")
+	return err == nil && testenv.IsRoot()
+}
+
+func needAUFS(t *testing.T) {
+	if !hasAUFS() {
+		testenv.Skip(t, "aufs", "the kernel has no aufs that this user can mount")
+	}
+}
+
+// mergeAsAUFS shows branches as aufs does, quirks included: a marker in a root is
+// ignored, directories merge across a file, and some contents are errors.
+func mergeAsAUFS(t testing.TB, branches []string) layertest.Tree {
+	tree, firstNames := layertest.Tree{}, map[[2]uint64]string{}
+	var merge func(dir string, branches []string)
+	merge = func(dir string, branches []string) {
+		var names []string
+		for _, branch := range branches {
+			names = append(names, layertest.List(t, branch+"/"+dir)...)
+		}
+		slices.Sort(names)
+		for _, name := range slices.Compact(names) {
+			if strings.HasPrefix(name, ".wh.") {
+				continue
+			}
+			assert.Assert(t, len(name) <= 242, "aufs cannot look up %s", name)
+			name = path.Join(dir, name)
+			holders := aufsLookup(t, branches, name)
+			if len(holders) == 0 {
+				continue
+			}
+			file, inode := layertest.ReadFile(t, holders[0]+"/"+name)
+			if file.SameInode = firstNames[inode]; file.SameInode == "" {
+				firstNames[inode] = name
+			}
+			if tree[name] = file; file.Type == "dir" {
+				merge(name, holders)
+			}
+		}
+	}
+	tree["."], _ = layertest.ReadFile(t, branches[0])
+	merge(".", branches)
+	return tree
+}
+
+func aufsLookup(t testing.TB, branches []string, name string) (holders []string) {
+	for _, branch := range branches {
+		info, err := os.Lstat(branch + "/" + name)
+		if mark, markErr := os.Lstat(path.Join(branch, path.Dir(name), ".wh."+path.Base(name))); markErr == nil {
+			assert.Assert(t, err != nil && mark.Mode().IsRegular(), "aufs fails on the whiteout of %s", name)
+			break
+		}
+		if err != nil || len(holders) > 0 && !info.IsDir() {
+			continue
+		}
+		holders = append(holders, branch)
+		if _, err := os.Lstat(branch + "/" + name + "/.wh..wh..opq"); err == nil || !info.IsDir() {
+			break
+		}
+	}
+	return holders
+}
+
+// kernelAtLeast is for behaviour that only the version can tell apart from a fault.
+func kernelAtLeast(t testing.TB, major, minor int) bool {
+	var uname unix.Utsname
+	assert.NilError(t, unix.Uname(&uname))
+	var gotMajor, gotMinor int
+	_, err := fmt.Sscanf(unix.ByteSliceToString(uname.Release[:]), "%d.%d", &gotMajor, &gotMinor)
+	assert.NilError(t, err)
+	return gotMajor > major || gotMajor == major && gotMinor >= minor
+}
