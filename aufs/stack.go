@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io/fs"
+	"os"
 	"path"
 	"strings"
 
@@ -70,12 +71,18 @@ func (s Stack) Mount(ctx context.Context, target string) error { return s.mount(
 // procmounts.ErrNotMounted if target is no mount point.
 func (s Stack) Verify(ctx context.Context, target string) error { return s.verify(ctx, target) }
 
-// Key is equal for stacks that mount the same, as far as their text shows.
+// Key is equal for stacks that mount the same. It goes by the spelling of paths,
+// made absolute and tidied, and does not follow symlinks.
 func (s Stack) Key() string {
 	key := fmt.Appendf(nil, "aufs %#x %q %t %d %d", s.flags(), s.Label, s.DirectIO, s.ACL, s.DirPerm1)
 	seen := make(map[string]bool)
 	for _, b := range s.branches() {
-		if name := clean(b.Path); !seen[name] {
+		name := b.Path
+		if !path.IsAbs(name) {
+			dir, _ := os.Getwd() // without one, the stack cannot be mounted either
+			name = dir + "/" + name
+		}
+		if name = clean(name); !seen[name] {
 			seen[name] = !b.Writable // to repeat that one is an error
 			key = append(append(key, 0), name...)
 		}
@@ -137,7 +144,7 @@ func distinct[ID comparable](s Stack, identify func(path string) (ID, error)) ([
 
 // clean is path.Clean where that cannot change the meaning.
 func clean(name string) string {
-	if name == "" || strings.Contains("/"+name+"/", "/../") {
+	if strings.Contains("/"+name+"/", "/../") {
 		return name
 	}
 	return path.Clean(name)

@@ -42,26 +42,23 @@ func (s Stack) verify(ctx context.Context, target string) error {
 	if err := ctx.Err(); err != nil {
 		return opError("verify", target, err)
 	}
-	info, err := procmounts.Lookup(target)
-	if err != nil {
-		return err
-	}
-	difference := s.compareOptions(info)
-	if difference == "" {
-		var mounted []Branch
-		err := retry.Do(ctx, 0, aufsctl.IsTransient, func() (err error) {
-			mounted, err = branches(target)
-			return err
-		})
+	var difference string
+	err := retry.Do(ctx, 0, aufsctl.IsTransient, func() error {
+		info, err := procmounts.Lookup(target)
 		if err != nil {
 			return err
 		}
+		if difference = s.compareOptions(info); difference != "" {
+			return nil
+		}
+		mounted, err := branches(target)
 		difference = s.compareBranches(mounted)
-	}
-	if difference != "" {
+		return err
+	})
+	if err == nil && difference != "" {
 		return opError("verify", target, fmt.Errorf("%w: %s", unionmount.ErrMismatch, difference))
 	}
-	return nil
+	return err
 }
 
 // compareOptions describes the first difference between info and s, if any.

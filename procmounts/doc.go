@@ -12,6 +12,8 @@
 // afterwards. Kernels before 5.8 can drop entries from the table while others
 // mount. The table is read again when a mount that must exist is missing, but a
 // listing cannot notice the loss of a mount that nothing else points to.
+// If the reads run out, or an aufs on the path is in maintenance mode, the error
+// matches EAGAIN.
 //
 // All functions are safe for concurrent use. [Parse] works on every system; the
 // rest return [errors.ErrUnsupported] except on Linux.

@@ -165,7 +165,7 @@ func (m *Manager) withTurn(ctx context.Context, op, target string, work func(*en
 	if !m.beginCall() {
 		return newError(op, target, ErrClosed)
 	}
-	path, err := canonicalPath(target)
+	path, err := patiently(ctx, m.opts.Unmount, canonicalPath, target)
 	var e *entry
 	if err == nil {
 		e, err = m.takeTurn(ctx, path)

@@ -40,6 +40,10 @@ func canonicalPath(target string) (string, error) {
 	return filepath.Join(path, name), err
 }
 
+func (m *Manager) topMount(ctx context.Context, path string) (mountid.Point, error) {
+	return patiently(ctx, m.opts.Unmount, topMount, path)
+}
+
 func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	start := time.Now()
 	var key string
@@ -49,7 +53,7 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	if e.stack != nil && e.key != key {
 		return newError("mount", e.path, errOtherKey)
 	}
-	top, err := topMount(e.path)
+	top, err := m.topMount(ctx, e.path)
 	if err != nil {
 		return m.failed(e, start, newError("mount", e.path, err))
 	}
@@ -87,7 +91,7 @@ func (m *Manager) mountStack(ctx context.Context, path string, s Stack) (mountid
 		}
 		return mountid.Point{}, err
 	}
-	top, err := topMount(path)
+	top, err := m.topMount(context.WithoutCancel(ctx), path)
 	if err == nil && !top.IsRoot {
 		err = errNothingMounted
 	}
@@ -128,7 +132,7 @@ func (m *Manager) put(ctx context.Context, e *entry) error {
 		return nil
 	}
 	start := time.Now()
-	top, err := topMount(e.path)
+	top, err := m.topMount(ctx, e.path)
 	if err != nil {
 		return m.failed(e, start, newError("unmount", e.path, err))
 	}
@@ -201,14 +205,14 @@ func holdOverlay(path string) (fd int, ok bool) {
 }
 
 func (m *Manager) cleanup(ctx context.Context, dir string) error {
-	resolved, err := canonicalPath(dir)
+	resolved, err := patiently(ctx, m.opts.Unmount, canonicalPath, dir)
 	if err != nil {
 		return newError("clean up", dir, err)
 	}
 	// Targets that the table will not show may be mounting, being torn down, or
 	// held although gone.
 	known := m.pathsWithin(resolved)
-	mounted, err := mountpointsUnder(resolved)
+	mounted, err := patiently(ctx, m.opts.Unmount, mountpointsUnder, resolved)
 	if err != nil {
 		return newError("clean up", dir, err)
 	}
@@ -243,7 +247,7 @@ func (m *Manager) removeTop(ctx context.Context, e *entry) error {
 	if err := unmountTop(ctx, e.path, m.opts.Unmount); err != nil {
 		return m.failed(e, start, err)
 	}
-	if top, err := topMount(e.path); err == nil && !top.IsRoot {
+	if top, err := m.topMount(ctx, e.path); err == nil && !top.IsRoot {
 		m.forget(e, start)
 	}
 	return nil

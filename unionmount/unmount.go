@@ -2,7 +2,12 @@ package unionmount
 
 import (
 	"context"
+	"errors"
+	"fmt"
+	"syscall"
 	"time"
+
+	"github.com/unionkit/unionkit/internal/retry"
 )
 
 // UnmountOptions adjusts [Unmount].
@@ -37,4 +42,18 @@ type UnmountOptions struct {
 // if that fails.
 func Unmount(ctx context.Context, target string, opts UnmountOptions) error {
 	return unmount(ctx, target, opts)
+}
+
+// patiently asks about path until the answer is not EAGAIN, which is all that an
+// aufs says while another thread finishes a flush.
+func patiently[T any](ctx context.Context, opts UnmountOptions, ask func(string) (T, error), path string) (answer T, err error) {
+	again := func(err error) bool { return errors.Is(err, syscall.EAGAIN) }
+	err = retry.Do(ctx, opts.Timeout, again, func() error {
+		answer, err = ask(path)
+		return err
+	})
+	if again(err) {
+		err = fmt.Errorf("%w: %w", syscall.EBUSY, err)
+	}
+	return answer, err
 }

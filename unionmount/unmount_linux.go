@@ -23,8 +23,8 @@ func unmount(ctx context.Context, target string, opts UnmountOptions) error {
 	if err != nil {
 		return newError("unmount", target, err)
 	}
-	if _, err := os.Readlink(path); opts.Recursive && err != nil {
-		paths, err := mountpointsUnder(path)
+	if opts.Recursive && !isSymlink(path) {
+		paths, err := patiently(ctx, opts, mountpointsUnder, path)
 		if err != nil {
 			return newError("unmount", path, err)
 		}
@@ -33,7 +33,7 @@ func unmount(ctx context.Context, target string, opts UnmountOptions) error {
 		}
 	}
 	for {
-		top, err := topMount(path)
+		top, err := patiently(ctx, opts, topMount, path)
 		if err != nil {
 			return newError("unmount", path, err)
 		}
@@ -61,6 +61,11 @@ func unfollowedPath(target string) (string, error) {
 		target = target[:len(target)-1]
 	}
 	return target, nil
+}
+
+func isSymlink(path string) bool {
+	_, err := os.Readlink(path)
+	return err == nil
 }
 
 // topMount describes the topmost mount at path, or returns the zero Point.
@@ -102,7 +107,7 @@ func unmountEach(ctx context.Context, paths []string, opts UnmountOptions) error
 
 // unmountTop removes the topmost mount at path, if there is one.
 func unmountTop(ctx context.Context, path string, opts UnmountOptions) error {
-	top, err := topMount(path)
+	top, err := patiently(ctx, opts, topMount, path)
 	if err != nil {
 		return newError("unmount", path, err)
 	}
@@ -185,11 +190,11 @@ func isBeneath(path string, was mountid.Point) bool {
 // unmountSubmounts removes all that is mounted within the topmost mount at path,
 // provided that one of those mounts is wanted.
 func unmountSubmounts(ctx context.Context, path string, wanted func(*procmounts.Info) bool, opts UnmountOptions) error {
-	resolved, err := mountid.Resolve(path)
+	resolved, err := patiently(ctx, opts, mountid.Resolve, path)
 	if err != nil {
 		return newError("unmount", path, err)
 	}
-	mounts, err := procmounts.Under(resolved)
+	mounts, err := patiently(ctx, opts, procmounts.Under, resolved)
 	if err != nil {
 		return newError("unmount", path, err)
 	}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/octal"
+	"github.com/unionkit/unionkit/procmounts"
 )
 
 // From aufs's include/uapi/linux/aufs_type.h.
@@ -56,7 +57,7 @@ func InKernel() bool {
 	return unix.Access("/proc/fs/aufs", unix.F_OK) == nil || unix.Access("/proc/fs", unix.F_OK) != nil
 }
 
-// IsAUFS reports whether path, a file on the device dev, is on aufs.
+// IsAUFS reports whether the mount at path, on the device dev, is an aufs.
 func IsAUFS(path string, dev uint64) bool {
 	if !InKernel() {
 		return false
@@ -67,7 +68,12 @@ func IsAUFS(path string, dev uint64) bool {
 		return false
 	}
 	var st unix.Statfs_t
-	return unix.Statfs(path, &st) == nil && st.Type == Magic
+	if err := unix.Statfs(path, &st); err == nil {
+		return st.Type == Magic
+	}
+	// In maintenance mode aufs refuses even to look path up.
+	info, err := procmounts.Lookup(path)
+	return errors.Is(err, unix.EAGAIN) || err == nil && info.FSType == "aufs"
 }
 
 // FS is an open directory of an aufs. It keeps the mount busy, which turns a
@@ -83,10 +89,10 @@ type FS struct {
 // Open opens the directory path. It fails with ErrNotAUFS on any other filesystem.
 func Open(path string) (*FS, error) {
 	fd, err := unix.Open(path, openDir, 0)
+	if errors.Is(err, unix.EAGAIN) {
+		return nil, ErrMaintenance
+	}
 	if err != nil {
-		if unix.Stat(path, new(unix.Stat_t)) == unix.EAGAIN {
-			return nil, ErrMaintenance
-		}
 		return nil, pathError("open", path, err)
 	}
 	f := &FS{fd: fd, path: path}

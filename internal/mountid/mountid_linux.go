@@ -35,7 +35,7 @@ func stat(path string, follow bool, idMask int) (Point, error) {
 	}
 	var st unix.Statx_t
 	err := unix.Statx(unix.AT_FDCWD, path, flags, idMask|unix.STATX_INO, &st)
-	if IsMissing(err) {
+	if IsMissing(err) || errors.Is(err, unix.EAGAIN) {
 		return Point{}, pathError("statx", path, err)
 	}
 	if err == nil && st.Attributes_mask&unix.STATX_ATTR_MOUNT_ROOT != 0 {
@@ -48,7 +48,7 @@ func stat(path string, follow bool, idMask int) (Point, error) {
 		}, nil
 	}
 	// Either the kernel is older than 5.8 or the filesystem refuses, as another
-	// user's FUSE mount and an aufs in maintenance mode do.
+	// user's FUSE mount does.
 	point, fallbackErr := byDescriptor(path, follow)
 	if err == nil {
 		point.Dev, point.Ino = unix.Mkdev(st.Dev_major, st.Dev_minor), st.Ino

@@ -62,7 +62,7 @@ func makeDisk(ctx context.Context, image, busybox string, c config) error {
 		}
 		if !copied[p.moduleDir] {
 			copied[p.moduleDir] = true
-			if err := copyTestdata(ctx, p.moduleDir, root); err != nil {
+			if err := copyTestFiles(ctx, p.moduleDir, root); err != nil {
 				return err
 			}
 		}
@@ -105,12 +105,13 @@ func goCommand(ctx context.Context, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func copyTestdata(ctx context.Context, moduleDir, root string) error {
+// copyTestFiles copies testdata, and the sources that failed assertions quote.
+func copyTestFiles(ctx context.Context, moduleDir, root string) error {
 	return filepath.WalkDir(moduleDir, func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.Name() != "testdata" {
+		if err != nil || entry.Name() != "testdata" && !strings.HasSuffix(path, "_test.go") {
 			return err
 		}
-		if err := copyTree(ctx, path, filepath.Join(root, path)); err != nil {
+		if err := copyTree(ctx, path, filepath.Join(root, path)); err != nil || !entry.IsDir() {
 			return err
 		}
 		return fs.SkipDir
