@@ -71,14 +71,15 @@ type Marks struct {
 	Redirect string
 }
 
-// SplitXattrs parts stored xattrs into overlay's own and the file's, unescaped.
+// SplitXattrs parts stored xattrs into the file's, unescaped, and the bookkeeping
+// of overlayfs and fuse-overlayfs.
 func (f Format) SplitXattrs(stored []layer.Xattr) (marks Marks, xattrs []layer.Xattr) {
 	if !f.IsOverlay() || len(stored) == 0 {
 		return marks, stored
 	}
 	for _, x := range stored {
 		name, own := strings.CutPrefix(x.Name, f.Xattr(""))
-		if !own {
+		if !own && x.Name != "user.fuseoverlayfs.origin" && x.Name != "user.fuseoverlayfs.opaque" {
 			xattrs = append(xattrs, x)
 			continue
 		}

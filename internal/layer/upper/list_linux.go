@@ -75,10 +75,13 @@ func (w *Walker) classify(l *listing, dirPath string, inode dirfd.Inode) error {
 		return asChanged(err)
 	}
 	if err := checkName(inode.Name); err != nil {
-		if format != ondisk.AUFS {
-			return err
+		if format == ondisk.AUFS {
+			return l.addReserved(dirPath, inode, &st)
 		}
-		return l.addReserved(dirPath, inode, &st)
+		if l.marked = isFUSEMarker(inode); l.marked {
+			return nil
+		}
+		return err
 	}
 	isWhiteout := format.IsOverlay() && st.Mode&unix.S_IFMT == unix.S_IFCHR && st.Rdev == 0
 	if format.IsOverlay() && st.Mode&unix.S_IFMT == unix.S_IFREG && st.Size == 0 {
@@ -94,6 +97,17 @@ func (w *Walker) classify(l *listing, dirPath string, inode dirfd.Inode) error {
 		l.entries = append(l.entries, dirEntry{name: inode.Name, stat: st})
 	}
 	return nil
+}
+
+// isFUSEMarker recognises the two entries that fuse-overlayfs puts in an opaque
+// directory. One is a 0:0 device, which no process can make through a mount.
+func isFUSEMarker(inode dirfd.Inode) bool {
+	const deviceName = ".wh..opq"
+	if inode.Name != layer.OpaqueName && inode.Name != deviceName {
+		return false
+	}
+	device, err := dirfd.Inode{FD: inode.FD, Name: deviceName}.Stat()
+	return err == nil && device.Mode&unix.S_IFMT == unix.S_IFCHR && device.Rdev == 0
 }
 
 // addReserved takes one of aufs's own names.

@@ -1,0 +1,69 @@
+package whiteout_test
+
+import (
+	"archive/tar"
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/unionkit/unionkit/whiteout"
+)
+
+// layerOf makes a layer of empty files that belong to the caller.
+func layerOf(names ...string) io.Reader {
+	var layer bytes.Buffer
+	w := tar.NewWriter(&layer)
+	for _, name := range names {
+		check(w.WriteHeader(&tar.Header{Name: name, Mode: 0o644, Uid: os.Geteuid(), Gid: os.Getegid()}))
+	}
+	check(w.Close())
+	return &layer
+}
+
+func ExampleApply() {
+	ctx, store := context.Background(), must(os.MkdirTemp("", "store"))
+	defer os.RemoveAll(store)
+
+	var lowers []string // topmost first
+	for i, layer := range []io.Reader{layerOf("motd", "hosts"), layerOf(".wh.motd", "issue")} {
+		dir := fmt.Sprint(store, "/", i)
+		must(whiteout.Apply(ctx, dir, layer, whiteout.ApplyOptions{Format: whiteout.AUFS, Lowers: lowers, Base: i == 0}))
+		lowers = append([]string{dir}, lowers...)
+	}
+	fmt.Println(must(os.ReadDir(lowers[0])))
+	// Output: [- .wh.motd - issue]
+}
+
+func ExampleDiff() {
+	ctx, store := context.Background(), must(os.MkdirTemp("", "store"))
+	defer os.RemoveAll(store)
+	must(whiteout.Apply(ctx, store+"/upper", layerOf("issue", ".wh.motd"), whiteout.ApplyOptions{Format: whiteout.AUFS}))
+
+	var layer bytes.Buffer
+	result := must(whiteout.Diff(ctx, &layer, store+"/upper", whiteout.DiffOptions{Format: whiteout.AUFS}))
+	fmt.Println(result.Entries, must(tar.NewReader(&layer).Next()).Name)
+	// Output: 2 .wh.motd
+}
+
+func ExampleChanges() {
+	ctx, store := context.Background(), must(os.MkdirTemp("", "store"))
+	defer os.RemoveAll(store)
+	lowers := []string{store + "/base"}
+	must(whiteout.Apply(ctx, lowers[0], layerOf("hosts", "motd"), whiteout.ApplyOptions{Format: whiteout.AUFS, Base: true}))
+	must(whiteout.Apply(ctx, store+"/upper", layerOf("hosts", "issue", ".wh.motd"), whiteout.ApplyOptions{Format: whiteout.AUFS, Lowers: lowers}))
+
+	fmt.Println(must(whiteout.Changes(ctx, store+"/upper", whiteout.DiffOptions{Format: whiteout.AUFS, Lowers: lowers})).Changes)
+	// Output: [{C hosts} {A issue} {D motd}]
+}
+
+func ExampleConvert() {
+	ctx, store := context.Background(), must(os.MkdirTemp("", "store"))
+	defer os.RemoveAll(store)
+	must(whiteout.Apply(ctx, store+"/aufs", layerOf(".wh.motd"), whiteout.ApplyOptions{Format: whiteout.AUFS}))
+
+	check(whiteout.Convert(ctx, store+"/overlay", store+"/aufs", whiteout.ConvertOptions{From: whiteout.AUFS, To: whiteout.OverlayUser}))
+	fmt.Println(must(os.ReadDir(store + "/overlay")))
+	// Output: [Dc motd]
+}

@@ -1,0 +1,134 @@
+package whiteout_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"testing/iotest"
+
+	"golang.org/x/sys/unix"
+	"gotest.tools/v3/assert"
+
+	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/whiteout"
+)
+
+var baseLayer = whiteout.ApplyOptions{Format: whiteout.AUFS, Base: true}
+
+func manyFiles(t testing.TB) []byte {
+	entries := []string{"./ mode=711"}
+	for i := range 400 {
+		entries = append(entries, fmt.Sprintf("d%d/f%d size=10000", i/20, i))
+	}
+	return layertest.Tar(t, entries...)
+}
+
+// then is a reader that calls itself when it is reached.
+type then func() error
+
+func (f then) Read([]byte) (int, error) { return 0, f() }
+
+func openDescriptors(t *testing.T) int { return len(layertest.List(t, "/proc/self/fd")) }
+
+func TestFailureLeavesTheDirectoryAsItWas(t *testing.T) {
+	testenv.NeedMount(t)
+	layer, broken := manyFiles(t), errors.New("connection lost")
+	half := func(rest io.Reader) io.Reader { return io.MultiReader(bytes.NewReader(layer[:len(layer)/2]), rest) }
+	for _, name := range []string{"absent", "empty"} {
+		parent := testenv.TempDir(t)
+		testenv.Tmpfs(t, parent, "size=3m")
+		assert.NilError(t, os.Mkdir(parent+"/empty", 0o750))
+		before, descriptors := layertest.Snapshot(t, parent), openDescriptors(t)
+		check := func(err, want error) {
+			t.Helper()
+			assert.ErrorIs(t, err, want, name)
+			after := layertest.Snapshot(t, parent)
+			after["."] = before["."]
+			assert.DeepEqual(t, after, before)
+			assert.Equal(t, openDescriptors(t), descriptors)
+		}
+		dir := parent + "/" + name
+
+		lenient := baseLayer
+		lenient.AllowLoss = anyLoss
+		_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(layer), lenient)
+		check(err, unix.ENOSPC)
+
+		_, err = whiteout.Apply(t.Context(), dir, half(iotest.ErrReader(broken)), baseLayer)
+		check(err, broken)
+		assert.Assert(t, !errors.Is(err, whiteout.ErrDamaged))
+
+		ctx, cancel := context.WithCancel(t.Context())
+		_, err = whiteout.Apply(ctx, dir, half(then(func() error {
+			cancel()
+			<-t.Context().Done() // blocked for as long as Apply runs
+			return io.EOF
+		})), baseLayer)
+		check(err, context.Canceled)
+
+		func() {
+			defer func() { check(recover().(error), broken) }()
+			panicking := baseLayer
+			panicking.Progress = func(p whiteout.Progress) {
+				if p.Entries > 100 {
+					panic(broken)
+				}
+			}
+			_, _ = whiteout.Apply(t.Context(), dir, bytes.NewReader(layer), panicking)
+		}()
+	}
+}
+
+func TestDirectoryMustBeFree(t *testing.T) {
+	testenv.NeedMount(t)
+	parent := testenv.TempDir(t)
+	assert.NilError(t, os.Mkdir(parent+"/empty", 0o755))
+	for _, dir := range []string{parent + "/absent", parent + "/empty/"} {
+		var second error
+		layer := io.MultiReader(bytes.NewReader(tarOf(t, "first")), then(func() error {
+			_, second = whiteout.Apply(t.Context(), dir, bytes.NewReader(tarOf(t, "second")), baseLayer)
+			return io.EOF
+		}))
+		_, err := whiteout.Apply(t.Context(), dir, layer, baseLayer)
+		assert.NilError(t, err)
+		assert.ErrorIs(t, second, whiteout.ErrInUse)
+		_, err = whiteout.Apply(t.Context(), dir, bytes.NewReader(tarOf(t, "third")), baseLayer)
+		assert.ErrorIs(t, err, whiteout.ErrNotEmpty)
+		assert.DeepEqual(t, layertest.List(t, dir), []string{"first"})
+	}
+}
+
+func TestKilledProcess(t *testing.T) {
+	const dirEnv = "UNIONKIT_TEST_APPLY_TO"
+	layer := manyFiles(t)
+	if dir := os.Getenv(dirEnv); dir != "" {
+		opts := baseLayer
+		opts.Progress = func(p whiteout.Progress) {
+			if p.Entries > 200 {
+				_ = unix.Kill(os.Getpid(), unix.SIGKILL)
+			}
+		}
+		_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(layer), opts)
+		t.Fatal("not killed:", err)
+	}
+	testenv.NeedMount(t)
+	parent, name := testenv.TempDir(t), strings.Repeat("n", 255)
+	for range 2 {
+		child := exec.Command("/proc/self/exe", "-test.run=^TestKilledProcess$")
+		child.Env = append(os.Environ(), dirEnv+"="+parent+"/"+name)
+		assert.ErrorContains(t, child.Run(), "killed")
+		left := layertest.List(t, parent)
+		assert.Assert(t, len(left) == 1 && left[0] != name, left)
+	}
+	_, err := whiteout.Apply(t.Context(), parent+"/"+name, bytes.NewReader(tarOf(t, "f")), baseLayer)
+	assert.NilError(t, err)
+	assert.DeepEqual(t, layertest.List(t, parent), []string{name})
+	assert.DeepEqual(t, layertest.List(t, parent+"/"+name), []string{"f"})
+}
