@@ -51,15 +51,15 @@ func onEveryRoute(t *testing.T, test func(f *fixture)) {
 	}
 }
 
-// kernelIsAtLeast says what must work, by a source that the code under test
-// does not use.
-func kernelIsAtLeast(t testing.TB, major, minor int) bool {
+// hasLinux6 reports whether the kernel is 6.minor or later. It says what must
+// work, by a source that the code under test does not use.
+func hasLinux6(t testing.TB, minor int) bool {
 	var name unix.Utsname
 	assert.NilError(t, unix.Uname(&name))
 	var haveMajor, haveMinor int
 	_, err := fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &haveMajor, &haveMinor)
 	assert.NilError(t, err)
-	return haveMajor > major || haveMajor == major && haveMinor >= minor
+	return haveMajor > 6 || haveMajor == 6 && haveMinor >= minor
 }
 
 func (f *fixture) mkdir(name string) string {

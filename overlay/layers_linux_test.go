@@ -80,7 +80,7 @@ func TestDataLowers(t *testing.T) {
 		f.write(s.DataLowers[1]+"/blob", "x")
 		assert.NilError(f, unix.Setxattr(s.Lowers[0]+"/1", "trusted.overlay.metacopy", nil, 0))
 		assert.NilError(f, unix.Setxattr(s.Lowers[0]+"/1", "trusted.overlay.redirect", []byte("/blob"), 0))
-		if !kernelIsAtLeast(f, 6, 5) {
+		if !hasLinux6(f, 5) {
 			assert.ErrorIs(f, f.fail(s), errors.ErrUnsupported)
 			return
 		}

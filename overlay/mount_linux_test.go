@@ -74,14 +74,14 @@ func TestRoutesShowInTheTable(t *testing.T) {
 	shallow, deep := f.stack("s", 2), f.stack(strings.Repeat("d", 100-len(f.dir)), MaxLowers)
 	assert.Check(t, is.Contains(shown(shallow, "best"), "lowerdir="+strings.Join(shallow.Lowers, ":")))
 	assert.Check(t, is.Regexp(`lowerdir=/[^,]*(:\d+){400,},upperdir=`+deep.Upper, shown(deep, "mount(2) alone")))
-	if !kernelIsAtLeast(t, 6, 8) {
+	if !hasLinux6(t, 8) {
 		return
 	}
 	assert.Check(t, is.Contains(shown(shallow, "append"), "lowerdir+="+shallow.Lowers[1]))
 	assert.Check(t, is.Contains(shown(deep, "best"), "lowerdir+="+strings.Join(deep.Lowers, ",lowerdir+=")))
 	long := f.stack(strings.Repeat("l", 250), 2)
 	assert.Check(t, is.Contains(shown(long, "append as 6.7"), "lowerdir+=/proc/self/fd/"))
-	if kernelIsAtLeast(t, 6, 15) {
+	if hasLinux6(t, 15) {
 		assert.Check(t, is.Contains(shown(long, "append"), "lowerdir+="+long.Lowers[1]))
 	}
 }
@@ -364,7 +364,7 @@ func TestErrorCarriesTheKernelsMessage(t *testing.T) {
 	s.Options = []string{"nonsense=1"}
 	var failure *unionmount.Error
 	assert.Assert(t, errors.As(f.fail(s), &failure))
-	if kernelIsAtLeast(t, 6, 8) {
+	if hasLinux6(t, 8) {
 		assert.Check(t, is.Contains(failure.Message, "nonsense"))
 	} else {
 		assert.ErrorContains(t, failure, "kernel's log")

@@ -45,7 +45,7 @@ func (f *fixture) expectAnswers(dir, no, unknown, anything string) Features {
 func tooNew(t testing.TB) string {
 	var names []string
 	for name, minor := range map[string]int{"DataLowers": 5, "LowerdirPlus": 7, "EscapedXattrs": 7} {
-		if !kernelIsAtLeast(t, 6, minor) {
+		if !hasLinux6(t, minor) {
 			names = append(names, name)
 		}
 	}
@@ -73,7 +73,7 @@ func TestProbeInUserNamespace(t *testing.T) {
 	}
 	f := newFixture(t)
 	no := tooNew(t) + " TrustedXattr Metacopy RedirectDir Index IDMap"
-	if !kernelIsAtLeast(t, 6, 16) {
+	if !hasLinux6(t, 16) {
 		no += " DataLowers"
 	}
 	assert.Assert(t, f.expectAnswers(f.dir, no, "", "").NeedsUserXattr())

@@ -1,0 +1,181 @@
+package main
+
+import (
+	"bytes"
+	"compress/gzip"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/klauspost/compress/zstd"
+	"golang.org/x/sys/unix"
+	"gotest.tools/v3/assert"
+	is "gotest.tools/v3/assert/cmp"
+
+	"github.com/unionkit/unionkit/examples/internal/sandbox"
+	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/testenv"
+)
+
+func TestMain(m *testing.M) {
+	if os.Args[0] == walkerName {
+		main()
+	}
+	testenv.Main(m)
+}
+
+func newScratch(t *testing.T) *sandbox.Scratch {
+	t.Helper()
+	testenv.NeedMount(t)
+	if err := unix.Access("/dev/fuse", unix.R_OK|unix.W_OK); err != nil {
+		testenv.Skip(t, "fuse", err.Error())
+	}
+	t.Setenv("TMPDIR", testenv.TempDir(t))
+	scratch, err := sandbox.NewScratch(t.Context(), "")
+	assert.NilError(t, err)
+	return scratch
+}
+
+func index(t *testing.T, scratch *sandbox.Scratch, tars ...[]byte) ([]*layer, error) {
+	t.Helper()
+	var files []*os.File
+	for i, data := range tars {
+		name := filepath.Join(t.TempDir(), strconv.Itoa(i))
+		assert.NilError(t, os.WriteFile(name, data, 0o644))
+		file, err := os.Open(name)
+		assert.NilError(t, err)
+		t.Cleanup(func() { file.Close() })
+		files = append(files, file)
+	}
+	return indexLayers(t.Context(), files, scratch.Format())
+}
+
+func mount(t *testing.T, scratch *sandbox.Scratch, layers []*layer, xattrs policy) *union {
+	t.Helper()
+	u, err := mountUnion(t.Context(), scratch, layers, xattrs)
+	assert.NilError(t, err)
+	t.Cleanup(func() { assert.Check(t, u.close()) })
+	return u
+}
+
+func never(*layer) bool { return false }
+
+func TestOpaqueDirectoryKeepsXattrsOn(t *testing.T) {
+	scratch := newScratch(t)
+	for _, top := range [][]string{
+		{"dir/.wh..wh..opq", "dir/new"},
+		{"dir/new", ".wh.dir"},
+		{"dir data=file", "dir/", "dir/new"},
+	} {
+		layers, err := index(t, scratch, layertest.Tar(t, "dir/", "dir/secret"), layertest.Tar(t, top...))
+		assert.NilError(t, err)
+		assert.Equal(t, layers[0].advice(), `xattrs on, since "dir" is opaque`)
+		assert.Equal(t, layers[1].advice(), "xattrs off")
+		assert.DeepEqual(t, layertest.List(t, mount(t, scratch, layers, asScanned).root+"/dir"), []string{"new"})
+		assert.DeepEqual(t, layertest.List(t, mount(t, scratch, layers, never).root+"/dir"), []string{"new", "secret"})
+	}
+}
+
+func TestWhiteoutsNeedNoXattrs(t *testing.T) {
+	scratch := newScratch(t)
+	layers, err := index(t, scratch,
+		layertest.Tar(t, "dir/", "dir/gone", "dir/kept data=old"),
+		layertest.Tar(t, "dir/.wh.gone", "new/.wh.nothing"))
+	assert.NilError(t, err)
+	assert.Equal(t, layers[0].advice(), "xattrs off")
+	u := mount(t, scratch, layers, asScanned)
+	assert.DeepEqual(t, layertest.List(t, u.root+"/dir"), []string{"kept"})
+	assert.Check(t, is.Len(layertest.List(t, u.root+"/new"), 0))
+
+	assert.NilError(t, os.Chmod(u.root+"/dir/kept", 0o600))
+	copied, err := os.ReadFile(u.dir + "/upper/dir/kept")
+	assert.NilError(t, err)
+	assert.Equal(t, string(copied), "old")
+}
+
+func TestENOSYSStopsTheKernelAsking(t *testing.T) {
+	const files = 100
+	scratch := newScratch(t)
+	var names []string
+	for i := range files {
+		names = append(names, "file"+strconv.Itoa(i))
+	}
+	layers, err := index(t, scratch, layertest.Tar(t, names...))
+	assert.NilError(t, err)
+	on, err := mount(t, scratch, layers, always).walk()
+	assert.NilError(t, err)
+	off, err := mount(t, scratch, layers, asScanned).walk()
+	assert.NilError(t, err)
+	assert.Check(t, on.xattr >= files, on.xattr)
+	assert.Check(t, off.xattr <= 2, off.xattr) // one for getxattr, one for listxattr
+}
+
+func TestLayerCases(t *testing.T) {
+	testenv.NeedRoot(t)
+	scratch := newScratch(t)
+	for _, c := range layertest.Cases(t) {
+		t.Run(c.Name, func(t *testing.T) {
+			layers, err := index(t, scratch, decompressed(c.Layers)...)
+			if want, refused := cannotServe[c.Name]; refused || c.Error != nil {
+				assert.ErrorContains(t, err, want)
+				return
+			}
+			assert.NilError(t, err)
+			layertest.Snapshot(t, mount(t, scratch, layers, always).root).Check(t, c.Tree)
+
+			// With xattrs off, listing them fails, so the names are only counted.
+			var names []string
+			root := mount(t, scratch, layers, asScanned).root
+			assert.NilError(t, filepath.Walk(root, func(name string, _ fs.FileInfo, err error) error {
+				names = append(names, name)
+				return err
+			}))
+			assert.Equal(t, len(names), len(c.Tree)+1, names)
+		})
+	}
+}
+
+// cannotServe has the reasons for refusing cases that can be unpacked.
+var cannotServe = map[string]string{
+	"char-device-0-0":                 "0:0 device",
+	"hardlink-to-lower-layer":         "hard link",
+	"implied-parent-is-lower-symlink": "below a symlink",
+	"sparse-gnu":                      "sparse",
+}
+
+// decompressed leaves a layer as it is unless it is sound gzip or zstd.
+func decompressed(layers [][]byte) [][]byte {
+	decoder, _ := zstd.NewReader(nil) // fails only on bad options
+	defer decoder.Close()
+	var plain [][]byte
+	for _, layer := range layers {
+		if data, err := decoder.DecodeAll(layer, nil); err == nil {
+			layer = data
+		} else if r, err := gzip.NewReader(bytes.NewReader(layer)); err == nil {
+			if data, err := io.ReadAll(r); err == nil {
+				layer = data
+			}
+		}
+		plain = append(plain, layer)
+	}
+	return plain
+}
+
+func TestRun(t *testing.T) {
+	scratch := newScratch(t)
+	var out strings.Builder
+	status, err := run(t.Context(), &out, "ls cache; cat etc/*; exit 3", nil)
+	assert.NilError(t, err)
+	assert.Equal(t, status, 3)
+	assert.Equal(t, out.String(), "fresh\netc/new")
+
+	small := scratch.Dir + "/small.tar"
+	assert.NilError(t, writeTar(small, "a", "b"))
+	_, err = run(t.Context(), &out, "", []string{small})
+	assert.NilError(t, err)
+	assert.Check(t, is.Regexp(`small.tar: xattrs off\n(.|\n)*CPU saved`, out.String()))
+}
