@@ -56,7 +56,11 @@ func makeDisk(ctx context.Context, image, busybox string, c config) error {
 	}
 	copied := make(map[string]bool)
 	for _, p := range packages {
-		build := goCommand(ctx, "test", "-c", "-o", filepath.Join(root, p.dir, "package.test"), p.name)
+		build := goCommand(ctx, "test", p.name, "-c", "-o", filepath.Join(root, p.dir, "package.test"))
+		if c.race {
+			build.Args = append(build.Args, "-race", "-ldflags=-linkmode=external -extldflags=-static")
+			build.Env = append(build.Env, "CGO_ENABLED=1")
+		}
 		if _, err := output(build); err != nil {
 			return err
 		}

@@ -30,7 +30,7 @@ type config struct {
 	packages        []string
 	testFlags       []string
 	timeout         time.Duration
-	showLog         bool
+	showLog, race   bool
 }
 
 var errTestsFailed = errors.New("tests failed")
@@ -41,6 +41,7 @@ func main() {
 	flag.StringVar(&c.modules, "modules", "", "`directory` with the kernel's modules, unless its drivers are built in")
 	flag.DurationVar(&c.timeout, "timeout", 20*time.Minute, "stop the guest after this long")
 	flag.BoolVar(&c.showLog, "dmesg", false, "print the kernel log, as is done anyway after a crash")
+	flag.BoolVar(&c.race, "race", false, "use the race detector, which needs a C compiler and a static libc")
 	only := flag.String("run", "", "run only the tests that match this `regexp`")
 	skip := flag.String("skip", "", "leave out the tests that match this `regexp`")
 	verbose := flag.Bool("v", false, "list the tests as they run")
