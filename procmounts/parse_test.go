@@ -74,6 +74,11 @@ func TestParseRefusesDamage(t *testing.T) {
 	assert.ErrorIs(t, err, io.ErrUnexpectedEOF)
 }
 
+func TestInitramfsRootIsUnmountedLast(t *testing.T) {
+	root, child := &Info{ID: 1, Parent: 1, Mountpoint: "/"}, &Info{ID: 2, Parent: 1, Mountpoint: "/proc"}
+	assert.DeepEqual(t, unmountOrder([]*Info{root, child}, "/", parentOf(root)), []*Info{child, root})
+}
+
 // FuzzParse checks that whatever parses, parses the same once it is written out
 // the way the kernel would, and that ordering it ends and repeats nothing.
 func FuzzParse(f *testing.F) {

@@ -83,7 +83,7 @@ func underInTable(dir string, read tableReader) ([]*Info, error) {
 			continue
 		}
 		if dir == "/" && topEntry != nil {
-			return unmountOrder(table, dir, topEntry.Parent), nil
+			return unmountOrder(table, dir, parentOf(topEntry)), nil
 		}
 		return unmountOrder(table, dir, int(holder.ID)), nil
 	}

@@ -13,7 +13,7 @@ func unmountOrder(table []*Info, dir string, holder int) []*Info {
 	children := make(map[int][]*Info)
 	for _, m := range slices.Backward(table) {
 		if mountid.Within(m.Mountpoint, dir) {
-			children[m.Parent] = append(children[m.Parent], m)
+			children[parentOf(m)] = append(children[parentOf(m)], m)
 		}
 	}
 	var (
@@ -22,7 +22,7 @@ func unmountOrder(table []*Info, dir string, holder int) []*Info {
 	)
 	visit = func(parent int) {
 		siblings := children[parent]
-		delete(children, parent) // a namespace's root is its own parent
+		delete(children, parent) // reused ids can make a cycle
 		// Of two siblings, only the one with the shorter path can hide the other.
 		slices.SortStableFunc(siblings, func(a, b *Info) int {
 			return cmp.Compare(len(a.Mountpoint), len(b.Mountpoint))
@@ -34,6 +34,14 @@ func unmountOrder(table []*Info, dir string, holder int) []*Info {
 	}
 	visit(holder)
 	return order
+}
+
+// parentOf allows for a namespace's first mount, which is its own parent.
+func parentOf(m *Info) int {
+	if m.Parent == m.ID {
+		return -1
+	}
+	return m.Parent
 }
 
 // find returns the entry with the given id, or nil.

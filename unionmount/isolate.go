@@ -17,9 +17,8 @@ const (
 // its own with the given propagation. Call it at startup, before the first Get.
 //
 // For each layer of a new overlay the kernel scans all mounts attached to the
-// layer's own mount. With the targets among them, mounting beside 5000
-// containers takes seven times as long; on their own mount they cost nothing.
-// So keep the layers outside dir.
+// layer's own mount. With the targets among them, each container slows down the
+// next; on their own mount they cost nothing. So keep the layers outside dir.
 //
 // If dir is a mount point already, as after a restart, only its propagation is
 // set. If it is not, but has mounts under it, which a new mount would hide, the

@@ -39,7 +39,7 @@ type UnmountOptions struct {
 // cancellation works. Errors are of type [*Error].
 //
 // An aufs has its pseudo-links flushed before every attempt, and stays mounted
-// if that fails.
+// if that fails; the error then matches [ErrNotFlushed].
 func Unmount(ctx context.Context, target string, opts UnmountOptions) error {
 	return unmount(ctx, target, opts)
 }
