@@ -1,0 +1,127 @@
+package main
+
+import (
+	"archive/tar"
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"strings"
+
+	containerd "github.com/containerd/containerd/v2/pkg/archive"
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	moby "github.com/moby/go-archive"
+
+	"github.com/unionkit/unionkit/whiteout"
+	"github.com/unionkit/unionkit/xattrscan"
+)
+
+// An unpacker fills the empty directory dir in overlay's format.
+type unpacker func(dir string, layer *os.File, lowers []string) error
+
+func applyOurs(dir string, layer *os.File, lowers []string) error {
+	_, err := whiteout.Apply(ctx, dir, layer, whiteout.ApplyOptions{Format: whiteout.Overlay, Lowers: lowers, Base: len(lowers) == 0})
+	return err
+}
+
+func applyContainerd(dir string, layer *os.File, lowers []string) error {
+	plain, err := compression.DecompressStream(layer)
+	if err != nil {
+		return err
+	}
+	defer plain.Close()
+	_, err = containerd.Apply(ctx, dir, plain, containerd.WithConvertWhiteout(containerd.OverlayConvertWhiteout), containerd.WithParents(lowers))
+	return err
+}
+
+func applyMoby(dir string, layer *os.File, _ []string) error {
+	return moby.Untar(layer, dir, &moby.TarOptions{WhiteoutFormat: moby.OverlayWhiteoutFormat})
+}
+
+func applyGNUTar(dir string, layer *os.File, _ []string) error {
+	return command("tar", "-xp", "--numeric-owner", "-f", layer.Name(), "-C", dir)
+}
+
+func (unpack unpacker) into(dir, file string, lowers []string) error {
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return err
+	}
+	return withInput(file, func(layer *os.File) error { return unpack(dir, layer, lowers) })
+}
+
+func (b *bench) apply() error {
+	dir := b.dir + "/applied"
+	for _, encoding := range []string{"tar", "zstd", "gzip"} {
+		for _, l := range b.layers {
+			with := func(name string, unpack unpacker) contender {
+				return contender{name, func(t *trial) error {
+					err := t.time(func() error { return unpack.into(dir, l.file(encoding), nil) })
+					if err == nil && t.verify {
+						t.result, err = describeTree(dir)
+					}
+					return errors.Join(err, os.RemoveAll(dir))
+				}}
+			}
+			contenders := []contender{with("unionkit", applyOurs), with("containerd", applyContainerd), with("go-archive", applyMoby)}
+			if encoding == "tar" {
+				contenders = append(contenders, with("GNU tar", applyGNUTar))
+			}
+			if err := b.contest("apply "+encoding+" "+l.name, 1, contenders...); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func scanWithArchiveTar(layer io.Reader) (needed bool, _ error) {
+	for r := tar.NewReader(layer); ; {
+		h, err := r.Next()
+		if errors.Is(err, io.EOF) {
+			return needed, nil
+		}
+		if err != nil {
+			return false, err
+		}
+		for key := range h.PAXRecords {
+			needed = needed || strings.HasPrefix(key, "SCHILY.xattr.")
+		}
+		needed = needed || path.Base(h.Name) == ".wh..wh..opq"
+	}
+}
+
+func (b *bench) scan() error {
+	for _, l := range b.layers {
+		name, file := "scan "+l.name, b.dir+"/layer.tar"
+		if !b.wants(name) {
+			continue
+		}
+		with := func(name string, scan func(*os.File) (bool, error)) contender {
+			return contender{name, func(t *trial) error {
+				return withInput(file, func(layer *os.File) error {
+					return t.time(func() error {
+						needed, err := scan(layer)
+						t.result = fmt.Sprint(needed)
+						return err
+					})
+				})
+			}}
+		}
+		if err := command("cp", l.file("tar"), file); err != nil {
+			return err
+		}
+		err := b.contest(name, 3,
+			with("unionkit", func(layer *os.File) (bool, error) {
+				report, err := xattrscan.Scan(ctx, layer, xattrscan.Options{})
+				return !report.CanDisableXattrs(), err
+			}),
+			with("archive/tar, seeking", func(layer *os.File) (bool, error) { return scanWithArchiveTar(layer) }),
+			with("archive/tar, buffered", func(layer *os.File) (bool, error) { return scanWithArchiveTar(bufio.NewReaderSize(layer, 64<<10)) }))
+		if err := errors.Join(err, os.Remove(file)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"archive/tar"
+	"compress/gzip"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/klauspost/compress/zstd"
+)
+
+// layer is a real tree, as files named tar, gzip and zstd in dir.
+type layer struct{ name, dir string }
+
+func (l layer) file(encoding string) string { return l.dir + "/" + encoding }
+
+func makeLayers(c *config, scratch, inputs string) ([]layer, error) {
+	out, err := exec.Command("go", "env", "GOROOT").Output()
+	if err != nil {
+		return nil, fmt.Errorf("go env GOROOT: %w", err)
+	}
+	goRoot, debian := strings.TrimSpace(string(out)), c.debian
+	if c.small {
+		goRoot, debian = goRoot+"/src/encoding", goRoot+"/src/archive"
+	} else if debian == "" {
+		debian = scratch + "/debian"
+		if err := command("debootstrap", "--variant=minbase", "bookworm", debian); err != nil {
+			return nil, err
+		}
+	}
+	layers := []layer{{"Go", inputs + "/go"}, {"Debian", inputs + "/debian"}}
+	for i, root := range []string{goRoot, debian} {
+		l := layers[i]
+		err := errors.Join(os.Mkdir(l.dir, 0o755),
+			// As in an image, without the packages that debootstrap downloaded.
+			command("tar", "-c", "--sort=name", "--numeric-owner", "--exclude=./var/cache/apt/*", "--exclude=./var/lib/apt/lists/*", "-f", l.file("tar"), "-C", root, "."),
+			compress(l, "gzip", func(w io.Writer) (io.WriteCloser, error) { return gzip.NewWriter(w), nil }),
+			compress(l, "zstd", func(w io.Writer) (io.WriteCloser, error) { return zstd.NewWriter(w) }))
+		if err != nil {
+			return nil, err
+		}
+	}
+	return layers, nil
+}
+
+func compress(l layer, encoding string, newWriter func(io.Writer) (io.WriteCloser, error)) error {
+	return withOutput(l.file(encoding), func(out *os.File) error {
+		w, err := newWriter(out)
+		if err != nil {
+			return err
+		}
+		return withInput(l.file("tar"), func(in *os.File) error {
+			_, err := io.Copy(w, in)
+			return errors.Join(err, w.Close())
+		})
+	})
+}
+
+func withInput(name string, use func(*os.File) error) error {
+	f, err := os.Open(name)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(f), f.Close())
+}
+
+func withOutput(name string, use func(*os.File) error) error {
+	f, err := os.Create(name)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(f), f.Close())
+}
+
+func sumOf(r io.Reader) (string, error) {
+	hash := sha256.New()
+	_, err := io.Copy(hash, r)
+	return fmt.Sprintf("%x", hash.Sum(nil)), err
+}
+
+func fingerprint(entries map[string]string) string {
+	hash := sha256.New()
+	for _, name := range slices.Sorted(maps.Keys(entries)) {
+		fmt.Fprintf(hash, "%q %q\n", name, entries[name])
+	}
+	return fmt.Sprintf("%d entries, %.8x", len(entries), hash.Sum(nil))
+}
+
+// describeTree covers names, modes, owners, times, link counts and data.
+func describeTree(root string) (string, error) {
+	entries := map[string]string{}
+	err := filepath.Walk(root, func(name string, info fs.FileInfo, err error) error {
+		if err != nil || name == root {
+			return err
+		}
+		st, contents := info.Sys().(*syscall.Stat_t), ""
+		if info.Mode().IsRegular() {
+			err = withInput(name, func(f *os.File) (err error) { contents, err = sumOf(f); return err })
+		} else if info.Mode()&fs.ModeSymlink != 0 {
+			contents, err = os.Readlink(name)
+		}
+		entries[name[len(root):]] = fmt.Sprint(st.Mode, st.Uid, st.Gid, st.Mtim, st.Nlink, st.Rdev, contents)
+		return err
+	})
+	return fingerprint(entries), err
+}
+
+// describeTar leaves out directories, which writers list for different reasons.
+func describeTar(layer io.Reader) (string, error) {
+	entries := map[string]string{}
+	for r := tar.NewReader(layer); ; {
+		h, err := r.Next()
+		if errors.Is(err, io.EOF) {
+			return fingerprint(entries), nil
+		}
+		if err != nil {
+			return "", err
+		}
+		switch name := path.Clean(h.Name); {
+		case strings.HasPrefix(path.Base(name), ".wh."):
+			entries[name] = "whiteout"
+		case h.Typeflag == tar.TypeLink:
+			entries[name] = entries[path.Clean(h.Linkname)]
+		case h.Typeflag != tar.TypeDir:
+			sum, err := sumOf(r)
+			if err != nil {
+				return "", err
+			}
+			entries[name] = fmt.Sprint(h.Typeflag, h.Mode&0o7777, h.Uid, h.Gid, h.ModTime.Unix(), h.Linkname, sum)
+		}
+	}
+}
