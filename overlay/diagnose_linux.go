@@ -20,8 +20,11 @@ func (m *mounter) diagnose(err error) error {
 	if !fromKernel {
 		return pkgerrors.WithStack(failure)
 	}
+	if err := m.checkMarker(); err != nil && errno == unix.EINVAL {
+		return err
+	}
 	switch errno {
-	case unix.ENOENT, unix.ENOTDIR, unix.EINVAL, unix.ELOOP:
+	case unix.ENOENT, unix.ENOTDIR, unix.EACCES, unix.ENAMETOOLONG, unix.EINVAL, unix.ELOOP:
 		if path, cause := m.findFault(errno); cause != nil {
 			failure.Path, failure.Err = path, cause
 		} else if errno == unix.EINVAL {

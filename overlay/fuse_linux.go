@@ -130,7 +130,9 @@ func (m *mounter) attachFUSE(device *os.File) error {
 		return err
 	}
 	flags := m.flags | unix.MS_NOATIME // as fuse-overlayfs mounts itself
-	return unionmount.Call{Source: m.source, Target: m.target, FSType: fuseType, Flags: flags, Data: data.String()}.Do()
+	// The daemon would not tell Verify of a deleted layer, so the source is taken
+	// again now that it includes the directories' identities.
+	return unionmount.Call{Source: m.spec.source(), Target: m.target, FSType: fuseType, Flags: flags, Data: data.String()}.Do()
 }
 
 // startDaemon returns when the program has put itself in the background.

@@ -1,121 +1,44 @@
 package overlay
 
 import (
-	"encoding/binary"
 	"errors"
-	"os"
+	"io/fs"
 	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 )
 
-// identify returns s with every directory looked up and no lower repeated, and
-// target as an absolute path.
-func identify(op string, s Stack, target string) (*spec, string, error) {
-	p, err := s.resolvePaths()
-	if err == nil {
-		err = checkTarget(target)
-	}
-	base := ""
-	if err == nil && target[0] != '/' {
-		base, err = os.Getwd()
-	}
-	if err != nil {
-		return nil, "", newError(op, target, err)
-	}
-	target = tidy(base, target)
-	finder := newFinder(p.lowers())
-	defer finder.close()
+// dropAliases looks up every directory, and keeps only the topmost of lowers
+// that are one directory under several names. It cannot see those at or below
+// covered, if that is given.
+func (p *spec) dropAliases(covered string) error {
 	for i := range p.dirs {
 		dir := &p.dirs[i]
-		if within(dir.name, target) {
-			continue // Verify will not be able to see it, so it goes by its name
+		if covered != "" && within(dir.name, covered) {
+			dir.id = identity{ino: uint64(i)} // like no other, since no device is 0
+			continue
 		}
-		if dir.id, err = finder.identify(dir.name); err != nil {
-			return nil, "", newError(op, dir.path, err)
-		}
-	}
-	p.dirs = dropRepeats(p.dirs, directory.mark)
-	return p, target, nil
-}
-
-// A mark tells a directory from all others.
-type mark struct {
-	id   identity
-	name string
-}
-
-func (d directory) mark() mark {
-	if d.id == (identity{}) {
-		return mark{name: d.name}
-	}
-	return mark{id: d.id}
-}
-
-// source returns the name under which p is mounted: a digest of its settings
-// and of the identities of its directories. It is the only record that every
-// route can leave in the mount table, and that goes when the mount does. The
-// mount pins its directories, so no other can take on their identities.
-//
-// Mounts outlive the program that made them, so the result must never change.
-func (p *spec) source() string {
-	text := p.appendSettings(make([]byte, 0, 128+18*len(p.dirs)))
-	for _, dir := range p.dirs {
-		m := dir.mark()
-		text = append(text, byte(dir.role))
-		text = binary.BigEndian.AppendUint64(text, m.id.dev)
-		text = binary.BigEndian.AppendUint64(text, m.id.ino)
-		text = append(append(text, m.name...), 0)
-	}
-	return digest(text)
-}
-
-// A finder looks up paths from the directory that most of them share, which
-// spares the kernel walking to it for every layer.
-type finder struct {
-	prefix string // empty, or ending in a slash
-	fd     int
-}
-
-func newFinder(dirs []directory) finder {
-	const worthOpening = 8
-	if len(dirs) < worthOpening {
-		return finder{}
-	}
-	prefix := dirs[0].name
-	for _, dir := range dirs {
-		for !strings.HasSuffix(prefix, "/") || !strings.HasPrefix(dir.name, prefix) {
-			prefix = prefix[:len(prefix)-1] // absolute paths share at least "/"
+		var err error
+		if dir.id, err = identifyPath(dir.name); err != nil {
+			return &fs.PathError{Op: "stat", Path: dir.path, Err: err}
 		}
 	}
-	fd, err := openDir(prefix)
+	p.dirs = dropRepeats(p.dirs, func(dir directory) identity { return dir.id })
+	return nil
+}
+
+// identifyPath returns the identity of the directory at a path of any length.
+func identifyPath(path string) (identity, error) {
+	if len(path) < unix.PathMax {
+		return identifyAt(unix.AT_FDCWD, path)
+	}
+	fd, err := openDir(path)
 	if err != nil {
-		return finder{} // the first lookup will fail in the same way, and name a layer
+		return identity{}, err
 	}
-	return finder{prefix, fd}
-}
-
-func (f finder) close() {
-	if f.prefix != "" {
-		unix.Close(f.fd)
-	}
-}
-
-func (f finder) identify(path string) (identity, error) {
-	from, rest := unix.AT_FDCWD, path
-	if f.prefix != "" && len(path) > len(f.prefix) && strings.HasPrefix(path, f.prefix) {
-		from, rest = f.fd, path[len(f.prefix):]
-	}
-	if len(rest) >= unix.PathMax {
-		fd, err := openDir(path)
-		if err != nil {
-			return identity{}, err
-		}
-		defer unix.Close(fd)
-		from, rest = fd, ""
-	}
-	return identifyAt(from, rest)
+	defer unix.Close(fd)
+	return identifyAt(fd, "")
 }
 
 // identifyAt returns the identity of a directory below fd, or of fd itself.

@@ -121,6 +121,9 @@ func TestFUSE(t *testing.T) {
 	f.expectOnly(whole)
 	f.write(f.target+"/1", "changed")
 	assert.NilError(t, os.Remove(f.target+"/2"))
+	assert.NilError(t, os.RemoveAll(whole.Lowers[9]))
+	assert.NilError(t, os.Mkdir(whole.Lowers[9], 0o755))
+	f.expectMismatch(whole, "replaced layer")
 	f.unmount()
 	assert.Equal(t, f.read(whole.Upper+"/1"), "changed")
 

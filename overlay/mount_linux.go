@@ -3,8 +3,10 @@ package overlay
 import (
 	"context"
 	"errors"
+	"io/fs"
 	"os"
 	"slices"
+	"strings"
 
 	pkgerrors "github.com/pkg/errors"
 	"golang.org/x/sys/unix"
@@ -37,12 +39,9 @@ func mount(ctx context.Context, s Stack, target string, limits restrictions) err
 	if err := ctx.Err(); err != nil {
 		return newError("mount", target, err)
 	}
-	p, target, err := identify("mount", s, target)
+	p, target, err := s.resolve("mount", target)
 	if err != nil {
 		return err
-	}
-	if err := p.checkDepth(); err != nil {
-		return newError("mount", target, err)
 	}
 	if p.stack.PageSize > os.Getpagesize() {
 		p.stack.PageSize = 0
@@ -52,15 +51,7 @@ func mount(ctx context.Context, s Stack, target string, limits restrictions) err
 	if err := m.inspectWork(); err != nil {
 		return err
 	}
-	switch {
-	case s.FUSEProgram != "":
-		err = m.mountFUSE(ctx)
-	case len(s.UIDMap) > 0 || p.needsFiller():
-		err = m.mountWithHelpers()
-	default:
-		err = m.mountByAnyRoute()
-	}
-	if err != nil {
+	if err := m.mountEachLowerOnce(ctx); err != nil {
 		m.work.restore()
 		return m.diagnose(err)
 	}
@@ -70,6 +61,56 @@ func mount(ctx context.Context, s Stack, target string, limits restrictions) err
 		return newError("mount", target, err)
 	}
 	return nil
+}
+
+// resolve returns s and target with absolute paths.
+func (s Stack) resolve(op, target string) (*spec, string, error) {
+	p, err := s.resolvePaths()
+	if err == nil {
+		err = checkTarget(target)
+	}
+	base := ""
+	if err == nil && target[0] != '/' {
+		base, err = os.Getwd()
+	}
+	if err != nil {
+		return nil, "", newError(op, target, err)
+	}
+	return p, tidy(base, target), nil
+}
+
+// mountEachLowerOnce leaves it to the kernel to notice a lower that has two names,
+// where it can. Looking up every layer first would cost a fifth of the mount.
+func (m *mounter) mountEachLowerOnce(ctx context.Context) error {
+	var err error
+	depth := len(m.dirs)
+	if m.stack.FUSEProgram == "" && len(m.lowers()) <= MaxLowers {
+		if err = m.attempt(ctx); !errors.Is(err, unix.ELOOP) {
+			return err
+		}
+		m.work.restore()
+	}
+	var missing *fs.PathError
+	if errors.As(m.dropAliases(""), &missing) {
+		return newError("mount", missing.Path, missing.Err)
+	}
+	if err != nil && len(m.dirs) == depth {
+		return err
+	}
+	if err := m.checkDepth(); err != nil {
+		return err
+	}
+	return m.attempt(ctx)
+}
+
+func (m *mounter) attempt(ctx context.Context) error {
+	switch {
+	case m.stack.FUSEProgram != "":
+		return m.mountFUSE(ctx)
+	case len(m.stack.UIDMap) > 0 || m.needsFiller():
+		return m.mountWithHelpers()
+	}
+	return m.mountByAnyRoute()
 }
 
 func (m *mounter) close() {
@@ -125,13 +166,8 @@ func (m *mounter) mountByAnyRoute() error {
 
 // mayFitPage spares deep stacks the rendering of a page that cannot hold them.
 func (m *mounter) mayFitPage() bool {
-	length := 0
-	for _, dir := range m.dirs {
-		if length += len(dir.name); len(dir.name) >= unix.PathMax {
-			return false
-		}
-	}
-	return length < os.Getpagesize()
+	tooLong := func(dir directory) bool { return len(dir.name) >= unix.PathMax }
+	return m.nameBytes() < os.Getpagesize() && !slices.ContainsFunc(m.dirs, tooLong)
 }
 
 // withKernelMessage adds to an EINVAL from mount(2), which explains itself only
@@ -171,7 +207,7 @@ func (m *mounter) checkGranted() error {
 		return err
 	}
 	shown := parseOptions(info.VFSOptions)
-	for _, option := range m.options {
+	for _, option := range strings.Split(m.options, ",") {
 		if shown.isTurnedOff(option) {
 			return pkgerrors.Wrapf(ErrDowngraded, "no %s, which needs xattrs or file handles that a layer lacks", option)
 		}

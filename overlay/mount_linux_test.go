@@ -428,3 +428,19 @@ func TestIndexRefusesASecondMount(t *testing.T) {
 		f.write(first+"/0", "still writable")
 	})
 }
+
+// Without a policy the kernel refuses every label, which shows that it got one.
+func TestLabelIsNeverDropped(t *testing.T) {
+	onEveryRoute(t, func(f *fixture) {
+		for _, label := range []string{"s0:c1,c2", "s0:" + strings.Repeat("c1,", 100) + "c2"} {
+			s := f.stack(`"`, 2)
+			s.Label = "system_u:object_r:container_file_t:" + label
+			if err := f.try(s); err != nil {
+				assert.ErrorIs(f, err, unix.EINVAL)
+				continue
+			}
+			assert.Check(f, is.Contains(f.table().VFSOptions, `context="system_u:`))
+			f.unmount()
+		}
+	})
+}

@@ -9,7 +9,7 @@ import (
 )
 
 // paddedSource marks a planned mount whose bottom layer is an empty tmpfs.
-const paddedSource = "overlay-padded"
+const paddedSource = "padded-overlay"
 
 // Plan returns the calls that mount s on target, for callers who mount
 // elsewhere. It touches no file, so it knows a repeated lower only by its
@@ -75,47 +75,44 @@ func (p *spec) call(source, target string) (unionmount.Call, error) {
 	if err != nil {
 		return unionmount.Call{}, err
 	}
-	if err := p.addOptions(data); err != nil {
+	text := p.render()
+	if err := data.Add(text); err != nil {
 		return unionmount.Call{}, err
 	}
 	// Only pages of 16 KiB and more can hold this much.
-	if tableWidth(data.String()) > p.lineBudget(target) {
+	if budget := p.lineBudget(target); len(text)*widestEscape > budget && tableWidth(text) > budget {
 		return unionmount.Call{}, pkgerrors.Wrap(unionmount.ErrDataTooLong, "the mount table would get a line over 64 KiB")
 	}
 	return unionmount.Call{Source: source, Target: target, FSType: fsType, Flags: p.flags, Data: data.String()}, nil
 }
 
-func (p *spec) addOptions(data *unionmount.Data) error {
-	// The paths go last, where a quote in one hides no option from SELinux.
-	for _, option := range p.options {
-		if err := data.Add(option); err != nil {
-			return err
-		}
-	}
+// render puts the paths last, where a quote in one hides no option from SELinux.
+func (p *spec) render() string {
+	var text strings.Builder
+	text.Grow(len(p.options) + p.nameBytes() + len(p.dirs) + len(",lowerdir=,upperdir=,workdir="))
+	text.WriteString(p.options)
 	lowers := p.lowers()
-	if err := data.Add("lowerdir=" + escape(lowers[0].name)); err != nil {
-		return err
-	}
-	for _, dir := range lowers[1:] {
-		separator := ":"
-		if dir.role == roleData {
-			separator = "::"
+	for i, dir := range lowers {
+		switch {
+		case i == 0:
+			text.WriteString(",lowerdir=")
+		case dir.role == roleData:
+			text.WriteString("::")
+		default:
+			text.WriteString(":")
 		}
-		if err := data.Extend(separator, escape(dir.name)); err != nil {
-			return err
-		}
+		text.WriteString(escape(dir.name))
 	}
 	for _, dir := range p.dirs[:len(p.dirs)-len(lowers)] {
-		if err := data.Add(dir.role.key() + "=" + escape(dir.name)); err != nil {
-			return err
-		}
+		text.WriteString("," + dir.role.key() + "=")
+		text.WriteString(escape(dir.name))
 	}
-	return nil
+	return text.String()
 }
 
 // escape spells a path for mount(2)'s data.
 func escape(path string) string {
-	if !strings.ContainsAny(path, `\,:`) {
+	if !strings.Contains(path, `\`) && !strings.Contains(path, ",") && !strings.Contains(path, ":") {
 		return path
 	}
 	var escaped strings.Builder
@@ -149,8 +146,10 @@ func (p *spec) lineBudget(target string) int {
 		// repeat its options beside a root and a mount point of their own.
 		reserve = 4 << 10
 	)
-	return maxLine - reserve - tableWidth(target) - tableWidth(p.stack.Label) - len(strings.Join(p.options, ","))
+	return maxLine - reserve - tableWidth(target) - tableWidth(p.stack.Label) - len(p.options)
 }
+
+const widestEscape = len(`\040`)
 
 // tableWidth returns the length of text with the mount table's octal escapes.
 func tableWidth(text string) int {
@@ -158,7 +157,7 @@ func tableWidth(text string) int {
 	for i := range len(text) {
 		switch text[i] {
 		case ' ', '\t', '\n', '\\', ',':
-			width += len("040")
+			width += widestEscape - 1
 		}
 	}
 	return width

@@ -28,7 +28,7 @@ func (m *mounter) mountByAppending() error {
 		defer unix.Close(fd)
 		err = fscontext.Attach(fd, m.target)
 	}
-	if errors.Is(err, unix.ENOSYS) { // a seccomp filter that knows only some of the calls
+	if errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EPERM) { // a seccomp filter that knows only some of the calls
 		m.work.restore()
 		return errNoAppend
 	}
@@ -52,7 +52,7 @@ func (m *mounter) create() (fscontext.Context, error) {
 }
 
 func (m *mounter) configure(filesystem fscontext.Context) error {
-	options := slices.Clone(m.options)
+	options := strings.Split(m.options, ",")
 	if m.stack.Label != "" {
 		options = append(options, "context="+m.stack.Label)
 	}
@@ -155,9 +155,8 @@ func (m *mounter) widthInTable(dir directory) int {
 func (m *mounter) mountByShortNames() error {
 	const syntax = len(`context="",,lowerdir=,upperdir=,workdir=` + "\x00")
 	page := cmp.Or(m.stack.PageSize, os.Getpagesize())
-	budget := page - syntax - len(m.stack.Label) - len(strings.Join(m.options, ","))
-	// Escapes in the table make a byte four at most.
-	budget = min(budget, m.lineBudget(m.target)/4)
+	budget := page - syntax - len(m.stack.Label) - len(m.options)
+	budget = min(budget, m.lineBudget(m.target)/widestEscape)
 	width := func(dir directory) int {
 		if len(dir.name) >= unix.PathMax {
 			return budget + 1

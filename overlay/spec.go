@@ -2,6 +2,8 @@ package overlay
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"os"
 	"slices"
@@ -12,7 +14,10 @@ import (
 	"github.com/unionkit/unionkit/unionmount"
 )
 
-const fsType = "overlay"
+const (
+	fsType       = "overlay"
+	sourcePrefix = "overlay-"
+)
 
 // Linux's MS_* values, for planning on any system. MOUNT_ATTR_* are the same.
 const (
@@ -63,7 +68,7 @@ type identity struct{ dev, ino uint64 }
 type spec struct {
 	stack   Stack       // with the fields that have no effect cleared
 	dirs    []directory // upper, work, lowers, data-only lowers
-	options []string    // all but the label and the directories
+	options string      // all but the label and the directories, joined by commas
 	flags   uintptr
 }
 
@@ -157,23 +162,23 @@ func checkOption(option string) error {
 	return nil
 }
 
-func (s Stack) options() []string {
+func (s Stack) options() string {
 	// "nofollow" because "off" follows redirects if the module says so.
-	options := []string{
-		"index=" + onOff(s.Index),
-		"metacopy=" + onOff(s.Metacopy),
-		"redirect_dir=" + cmp.Or(string(s.RedirectDir), "nofollow"),
-	}
+	options := "index=" + onOff(s.Index) + ",metacopy=" + onOff(s.Metacopy) +
+		",redirect_dir=" + cmp.Or(string(s.RedirectDir), "nofollow")
 	if s.Xino != XinoDefault {
-		options = append(options, "xino="+string(s.Xino))
+		options += ",xino=" + string(s.Xino)
 	}
 	if s.UserXattr {
-		options = append(options, "userxattr")
+		options += ",userxattr"
 	}
 	if s.Volatile {
-		options = append(options, "volatile")
+		options += ",volatile"
 	}
-	return append(options, s.Options...)
+	for _, option := range s.Options {
+		options += "," + option
+	}
+	return options
 }
 
 func onOff(on bool) string {
@@ -200,20 +205,43 @@ func (s Stack) flags() uintptr {
 	return flags
 }
 
-// appendSettings appends, unambiguously, all that tells two mounts of the same
-// directories apart, except for the flags, which a remount can change.
-func (p *spec) appendSettings(text []byte) []byte {
+// source returns the name under which p is mounted: sourcePrefix, a digest of its
+// settings, and one of its paths and of their identities if those have been looked
+// up. It is the only record that every route can leave in the mount table, and it
+// goes when the mount does. The flags are left out, since a remount can change them.
+//
+// Mounts outlive the program that made them, so the result must never change.
+func (p *spec) source() string {
 	s := p.stack
-	for _, setting := range []string{
-		strings.Join(p.options, ","), s.Label, idMapText(s.UIDMap), idMapText(s.GIDMap), onOff(s.FUSEProgram != ""),
-	} {
+	text := make([]byte, 0, 1024)
+	for _, setting := range []string{p.options, s.Label, idMapText(s.UIDMap), idMapText(s.GIDMap), onOff(s.FUSEProgram != "")} {
 		text = append(append(text, setting...), 0)
 	}
-	return text
+	settings := sha256.Sum256(text)
+	text = slices.Grow(text[:0], p.nameBytes()+2*len(p.dirs))
+	for _, dir := range p.dirs {
+		text = append(append(append(text, byte(dir.role)), dir.name...), 0)
+		if dir.id != (identity{}) {
+			text = fmt.Appendf(text, "%d:%d\x00", dir.id.dev, dir.id.ino)
+		}
+	}
+	paths := sha256.Sum256(text)
+	return sourcePrefix + hex.EncodeToString(settings[:8]) + "." + hex.EncodeToString(paths[:16])
+}
+
+func (p *spec) nameBytes() int {
+	total := 0
+	for _, dir := range p.dirs {
+		total += len(dir.name)
+	}
+	return total
 }
 
 // idMapText returns ranges in the format of /proc/PID/uid_map.
 func idMapText(ranges []IDMap) string {
+	if len(ranges) == 0 {
+		return ""
+	}
 	var text []byte
 	byID := func(a, b IDMap) int { return cmp.Compare(a.ContainerID, b.ContainerID) }
 	for _, r := range slices.SortedFunc(slices.Values(ranges), byID) {

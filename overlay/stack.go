@@ -2,8 +2,6 @@ package overlay
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"fmt"
 
 	"github.com/unionkit/unionkit/unionmount"
@@ -123,10 +121,12 @@ func (s Stack) Mount(ctx context.Context, target string) error {
 // is anything else the error matches [unionmount.ErrMismatch], and if there is
 // none, procmounts.ErrNotMounted.
 //
-// A mount that [Stack.Mount] made, in any process, is known by the identity that
-// its directories had at the time, so one that has since been replaced does not
-// pass. Any other mount passes only if the mount table gives the absolute path
-// of every directory, and those paths are taken to mean what they meant then.
+// A mount that [Stack.Mount] made, in any process, is known by the digest in its
+// source, however the mount table names its layers. Any other mount, or one made
+// with other spellings of the paths, passes only if the table gives the absolute
+// path of every directory. A layer that has been deleted does not pass, even if
+// another has taken its name. But a path that has been made to lead elsewhere, by
+// a rename or a symlink, is noticed only for the top directory.
 func (s Stack) Verify(ctx context.Context, target string) error {
 	return verify(ctx, s, target)
 }
@@ -139,15 +139,5 @@ func (s Stack) Key() string {
 	if err != nil {
 		return fmt.Sprintf("invalid %#v", s)
 	}
-	text := fmt.Appendf(spec.appendSettings(nil), "%d\x00", spec.flags)
-	for _, dir := range spec.dirs {
-		text = append(text, byte(dir.role))
-		text = append(append(text, dir.name...), 0)
-	}
-	return digest(text)
-}
-
-func digest(text []byte) string {
-	sum := sha256.Sum256(text)
-	return fsType + "-" + hex.EncodeToString(sum[:16])
+	return fmt.Sprintf("%s-%x", spec.source(), spec.flags)
 }

@@ -2,10 +2,15 @@ package overlay
 
 import (
 	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
 	"slices"
 	"strings"
 
 	pkgerrors "github.com/pkg/errors"
+	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/mountid"
 	"github.com/unionkit/unionkit/procmounts"
@@ -20,26 +25,65 @@ func verify(ctx context.Context, s Stack, target string) error {
 	if err != nil {
 		return newError("verify", target, err)
 	}
-	p, _, err := identify("verify", s, target)
-	if mountid.IsMissing(err) {
-		return newError("verify", target, because(unionmount.ErrMismatch, err))
-	}
+	p, absolute, err := s.resolve("verify", target)
 	if err != nil {
 		return err
 	}
-	if difference := p.compare(info); difference != "" {
-		return newError("verify", target, pkgerrors.Wrap(unionmount.ErrMismatch, difference))
-	}
+	source := p.source() // of the paths as they are spelled
+	err = p.dropAliases(absolute)
 	if s.FUSEProgram != "" {
-		if err := checkServed(target); err != nil {
-			return newError("verify", target, because(unionmount.ErrMismatch, err))
+		source = p.source()
+	}
+	if err == nil {
+		if difference := p.compare(info, source); difference != "" {
+			return newError("verify", target, pkgerrors.Wrap(unionmount.ErrMismatch, difference))
 		}
+		err = p.checkStillThere(target)
+	}
+	switch {
+	case mountid.IsMissing(err), errors.Is(err, unix.ENOTCONN), errors.Is(err, errReplaced):
+		return newError("verify", target, because(unionmount.ErrMismatch, err))
+	case err != nil:
+		return newError("verify", target, err)
 	}
 	return nil
 }
 
+var errReplaced = errors.New("its top directory has been replaced")
+
+// checkStillThere asks the mount itself whether its directories are those that
+// have their names now.
+func (p *spec) checkStillThere(target string) error {
+	if p.stack.FUSEProgram != "" {
+		return checkServed(target)
+	}
+	root, err := os.Open(target)
+	if errors.Is(err, fs.ErrPermission) { // it has an owner from outside this user namespace
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	// Listing the root lists every layer's, which fails if one has been deleted.
+	if _, err := root.Readdirnames(1); err != nil && !errors.Is(err, io.EOF) {
+		return pkgerrors.Wrap(err, "list the root of every layer")
+	}
+	// Where all layers are on one filesystem, inode numbers pass through.
+	top := p.dirs[0].id
+	elsewhere := func(dir directory) bool { return dir.id.dev != top.dev }
+	if top.dev == 0 || p.needsFiller() || slices.ContainsFunc(p.dirs, elsewhere) {
+		return nil
+	}
+	id, err := identifyAt(int(root.Fd()), "")
+	if err == nil && id.ino != top.ino {
+		return errReplaced
+	}
+	return err
+}
+
 // compare returns how the mount differs from p, or nothing.
-func (p *spec) compare(info *procmounts.Info) string {
+func (p *spec) compare(info *procmounts.Info, source string) string {
 	wantType := fsType
 	if p.stack.FUSEProgram != "" {
 		wantType = fuseType
@@ -52,6 +96,8 @@ func (p *spec) compare(info *procmounts.Info) string {
 		NoDev:    slices.Contains(flags, "nodev"),
 		NoExec:   slices.Contains(flags, "noexec"),
 	}
+	ours := strings.HasPrefix(info.Source, sourcePrefix) && len(info.Source) == len(source)
+	settings, _, _ := strings.Cut(source, ".")
 	switch {
 	case info.FSType != wantType:
 		return "its type is " + info.FSType
@@ -59,17 +105,17 @@ func (p *spec) compare(info *procmounts.Info) string {
 		return "it shows only " + info.Root
 	case mounted.flags() != p.flags || slices.Contains(flags, "idmapped"):
 		return "its flags are " + info.Options
-	case info.Source == p.source():
+	case info.Source == source:
 		return ""
-	case strings.HasPrefix(info.Source, fsType+"-") && len(info.Source) == len(digest(nil)):
-		return "it was made of other directories or with other options"
+	case ours && !strings.HasPrefix(info.Source, settings):
+		return "it was made with other options"
 	case p.stack.FUSEProgram != "" || len(p.stack.UIDMap) > 0:
-		return "the mount table cannot show that it is this stack"
+		return "it was not made of these paths"
 	}
 	if last := len(shown.dirs) - 1; info.Source == paddedSource && last == 1 {
 		shown.dirs = shown.dirs[:last]
 	}
-	if difference := p.compareDirectories(shown.dirs); difference != "" {
+	if difference := p.compareDirectories(shown.dirs); difference != "" || ours {
 		return difference
 	}
 	return p.compareOptions(shown)
@@ -87,7 +133,7 @@ func (p *spec) compareDirectories(shown []directory) string {
 		}
 		same := name == want.name
 		if !same {
-			id, err := finder{}.identify(name)
+			id, err := identifyPath(name)
 			same = err == nil && id == want.id
 		}
 		if !same || shown[i].role != want.role {

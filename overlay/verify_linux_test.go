@@ -73,6 +73,30 @@ func TestVerifyPassesOnlyThisStack(t *testing.T) {
 	})
 }
 
+func TestVerifyNoticesAReplacedTop(t *testing.T) {
+	onEveryRoute(t, func(f *fixture) {
+		for i, s := range []Stack{f.stack("a", 2), readOnly(f.stack("b", 2))} {
+			top := []string{s.Upper, s.Lowers[0]}[i]
+			f.mount(s)
+			assert.NilError(f, os.Rename(top, top+".old"))
+			assert.NilError(f, os.Mkdir(top, 0o755))
+			f.expectMismatch(s, top)
+			f.unmount()
+		}
+	})
+}
+
+func TestVerifyOtherSpellings(t *testing.T) {
+	f := newFixture(t)
+	s := f.stack("l", 3)
+	f.mount(s)
+	assert.NilError(t, os.Symlink(".", f.dir+"/link"))
+	s.Lowers[1] = f.dir + "/link/l1"
+	f.expectOnly(s)
+	s.Xino = XinoOn
+	f.expectMismatch(s, "an option that the table does not show")
+}
+
 func TestVerifyLooksAtTheTopmostMount(t *testing.T) {
 	f := newFixture(t)
 	s := f.stack("l", 2)
@@ -135,10 +159,7 @@ func TestVerifyInAnotherProcess(t *testing.T) {
 func TestSourceNeverChanges(t *testing.T) {
 	p, err := newSpec(Stack{Lowers: []string{"/a", "/b"}, Upper: "/u", Work: "/w", Label: "l"}, "")
 	assert.NilError(t, err)
-	for i := range p.dirs[1:] {
-		p.dirs[i].id = identity{dev: 7, ino: uint64(i)}
-	}
-	assert.Equal(t, p.source(), "overlay-2b0897f648ed63af55e1d00f595a13a3")
+	assert.Equal(t, p.source(), "overlay-1b0baf8f988a8696.b4bfcadde51b6f2c7ce5f336256c1b71")
 }
 
 // FuzzEscape checks that whatever a plan spells, the table's parser reads back.

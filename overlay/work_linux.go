@@ -40,10 +40,17 @@ func (m *mounter) inspectWork() error {
 		mayIndex:   m.stack.Index && !exists(path+indexDir),
 		mayMark:    m.stack.Volatile,
 	}
-	// This cannot wait for a failure: fuse-overlayfs and kernels before 5.10 would
-	// delete the marker.
-	if m.work.hadScratch && exists(path+volatileMarker) {
-		return newError("mount", work.name+volatileMarker, because(ErrVolatileMarker, unix.EINVAL))
+	// Otherwise the kernel will refuse, and the marker is looked for then. But
+	// fuse-overlayfs would delete it, and so would restore.
+	if m.work.hadScratch && (m.stack.Volatile || m.stack.FUSEProgram != "") {
+		return m.checkMarker()
+	}
+	return nil
+}
+
+func (m *mounter) checkMarker() error {
+	if m.work.path != "" && exists(m.work.path+volatileMarker) {
+		return newError("mount", m.dirs[1].name+volatileMarker, because(ErrVolatileMarker, unix.EINVAL))
 	}
 	return nil
 }
