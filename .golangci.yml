@@ -27,6 +27,10 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # Only a bare io.EOF ends a stream. A wrapped one is a failure.
+      - linters: [errorlint]
+        source: '[!=]= io\.EOF'
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

@@ -93,7 +93,7 @@ func TestHeadersGiveTheSameReport(t *testing.T) {
 
 func TestScannerReadsBuiltHeaders(t *testing.T) {
 	scanner := xattrscan.NewScanner(xattrscan.Options{})
-	assert.NilError(t, scanner.Add(&tar.Header{Name: "f", Xattrs: map[string]string{"user.k": "v"}}))
+	assert.NilError(t, scanner.Add(&tar.Header{Name: "f", Xattrs: map[string]string{"user.k": "v"}})) //nolint:staticcheck // callers still fill it
 	report, err := scanner.Finish()
 	assert.NilError(t, err)
 	assert.Assert(t, report.Xattrs)

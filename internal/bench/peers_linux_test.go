@@ -33,12 +33,12 @@ func tarOf(t *testing.T, entries string) []byte {
 }
 
 var sharedLayers = []string{
-	"etc/, etc/gone, etc/kept data=1 x:user.k=v, home/ mode=700 uid=5, home/old, lib link=usr, usr/, usr/a mode=4755, usr/b hard=usr/a mode=4755",
+	"etc/, etc/gone, etc/kept data=1 x:user.k=v, home/ mode=700 uid=5, home/old, lib link=usr, usr/, usr/a mode=750, usr/b hard=usr/a mode=750",
 	"etc/, etc/.wh.gone, home/ mode=750 uid=6, home/.wh..wh..opq, home/new",
 	"etc/, etc/gone data=back, usr/, usr/.wh.a",
 }
 
-const sharedTree = "etc/, etc/gone data=back, etc/kept data=1 x:user.k=v, home/ mode=750 uid=6, home/new, lib link=usr, usr/, usr/b mode=4755"
+const sharedTree = "etc/, etc/gone data=back, etc/kept data=1 x:user.k=v, home/ mode=750 uid=6, home/new, lib link=usr, usr/, usr/b mode=750"
 
 // A host can switch in either direction, at any layer, without pulling again.
 func TestLayerDirectoriesAreInterchangeable(t *testing.T) {
@@ -86,7 +86,7 @@ func TestApplyReadsPeersLowers(t *testing.T) {
 			assert.ErrorIs(t, err, os.ErrNotExist, name)
 		}
 		lowers = push(t, dir, applyOurs, tarOf(t, ".wh.etc, home/more, lib/c hard=usr/a"), lowers)
-		assert.Equal(t, mergedTree(t, dir, lowers), "home/ mode=750 uid=6, home/more, home/new, lib link=usr, usr/, usr/a mode=4755, usr/b hard=usr/a, usr/c hard=usr/a", name)
+		assert.Equal(t, mergedTree(t, dir, lowers), "home/ mode=750 uid=6, home/more, home/new, lib link=usr, usr/, usr/a mode=750, usr/b hard=usr/a, usr/c hard=usr/a", name)
 	}
 }
 

@@ -303,7 +303,7 @@ func (b *block) fullName() string {
 		prefix = cString(b.starPrefix())
 	case b.isUSTAR():
 		prefix = cString(b.prefix())
-	case b.isGNU() && !(isTime(b.gnuATime()) && isTime(b.gnuCTime())):
+	case b.isGNU() && (!isTime(b.gnuATime()) || !isTime(b.gnuCTime())):
 		// Go before 1.8, and so early Docker, wrote a prefix over these times.
 		if prefix = cString(b.prefix()); !isASCII(prefix) {
 			prefix = nil

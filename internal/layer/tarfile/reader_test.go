@@ -191,10 +191,10 @@ func TestSparseForms(t *testing.T) {
 	}
 }
 
-func readAll(archive []byte) (entries int, err error) {
-	for r := newReader(archive); ; entries++ {
+func readAll(archive []byte) error {
+	for r := newReader(archive); ; {
 		if _, err := r.Next(); err != nil {
-			return entries, err
+			return err
 		}
 	}
 }
@@ -204,7 +204,7 @@ func TestEveryCutIsAnEndOrAnError(t *testing.T) {
 	// a's header and data, then b's extended header, its records and b's header.
 	isEnd := func(cut int) bool { return cut == 0 || cut >= 517 && cut <= 1024 || cut >= 2560 }
 	for cut := range len(archive) + 1 {
-		_, err := readAll(archive[:cut])
+		err := readAll(archive[:cut])
 		if isEnd(cut) {
 			assert.Equal(t, err, io.EOF, cut)
 		} else {
@@ -216,13 +216,13 @@ func TestEveryCutIsAnEndOrAnError(t *testing.T) {
 func TestWhatFollowsTheEnd(t *testing.T) {
 	archive := layertest.Tar(t, "a")
 	garbage := bytes.Repeat([]byte("x"), 600)
-	_, err := readAll(slices.Concat(archive, garbage))
+	err := readAll(slices.Concat(archive, garbage))
 	assert.Equal(t, err, io.EOF)
-	_, err = readAll(slices.Concat(archive, archive))
+	err = readAll(slices.Concat(archive, archive))
 	assert.ErrorContains(t, err, "entries follow the end")
-	_, err = readAll(slices.Concat(archive[:1024], garbage))
+	err = readAll(slices.Concat(archive[:1024], garbage))
 	assert.ErrorContains(t, err, "a block of zeros")
-	_, err = readAll(slices.Concat(make([]byte, 4096), garbage))
+	err = readAll(slices.Concat(make([]byte, 4096), garbage))
 	assert.ErrorContains(t, err, "not a tar")
 }
 
