@@ -30,6 +30,9 @@ type DiffOptions struct {
 	// UIDMap and GIDMap shift host ids back. An empty one shifts nothing, and an
 	// id outside one that is not empty is ErrUnrepresentable.
 	UIDMap, GIDMap []IDMap
+	// IDMappedLowers says that Lowers hold container ids, since it was the mount
+	// that mapped them, so that only the ids in upper are shifted.
+	IDMappedLowers bool
 
 	Compression Compression
 

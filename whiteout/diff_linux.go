@@ -24,7 +24,8 @@ import (
 // differ is the walk that Diff and Changes share.
 type differ struct {
 	*upper.Walker
-	ids idmap.Map
+	ids            idmap.Map
+	idMappedLowers bool
 }
 
 func newDiffer(ctx context.Context, dir string, opts *DiffOptions) (*differ, error) {
@@ -34,7 +35,7 @@ func newDiffer(ctx context.Context, dir string, opts *DiffOptions) (*differ, err
 		return nil, err
 	}
 	walker, err := upper.Open(ctx, dir, upper.Options{Format: opts.Format.onDisk(), Lowers: opts.Lowers, DataLowers: opts.DataLowers, Limits: limits})
-	return &differ{walker, ids}, err
+	return &differ{walker, ids, opts.IDMappedLowers}, err
 }
 
 // walk leaves out the root unless it has changed.
@@ -54,21 +55,16 @@ func (d *differ) isRootUnchanged(root *layer.Attrs) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	if lower != nil {
-		if root.Mode != lower.Mode || !slices.Equal(root.Xattrs, lower.Xattrs) {
-			return false, nil
-		}
-		if root.UID == lower.UID && root.GID == lower.GID {
-			return true, nil
-		}
-		// An idmapped lower holds container ids.
-		mapped, err := d.containerAttrs(*root)
-		return err == nil && mapped.UID == lower.UID && mapped.GID == lower.GID, nil
+	mapped, mapErr := d.containerAttrs(*root)
+	if lower == nil {
+		isRoots := mapErr == nil && mapped.UID == 0 && mapped.GID == 0
+		isCallers := root.UID == uint32(os.Geteuid()) && root.GID == uint32(os.Getegid())
+		return root.Mode == 0o755 && len(root.Xattrs) == 0 && (isRoots || isCallers), nil
 	}
-	mapped, err := d.containerAttrs(*root)
-	roots := err == nil && mapped.UID == 0 && mapped.GID == 0
-	callers := root.UID == uint32(os.Geteuid()) && root.GID == uint32(os.Getegid())
-	return root.Mode == 0o755 && len(root.Xattrs) == 0 && (roots || callers), nil
+	if d.idMappedLowers {
+		root, err = &mapped, mapErr
+	}
+	return root.Mode == lower.Mode && root.UID == lower.UID && root.GID == lower.GID && slices.Equal(root.Xattrs, lower.Xattrs), err
 }
 
 func (d *differ) containerAttrs(attrs layer.Attrs) (layer.Attrs, error) {
@@ -112,7 +108,7 @@ func diff(ctx context.Context, w io.Writer, dir string, opts DiffOptions) (resul
 				result.Sockets = append(result.Sockets, entry.Path)
 				return nil
 			}
-			if entry.Kind == layer.Ordinary {
+			if entry.Kind == layer.Ordinary && (!item.Lower || !d.idMappedLowers) {
 				if entry.Attrs, err = d.containerAttrs(entry.Attrs); err != nil {
 					return err
 				}

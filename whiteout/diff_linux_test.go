@@ -120,7 +120,7 @@ func assertSameTree(t *testing.T, got, want layertest.Tree) {
 	root := got["."]
 	root.MTime = want["."].MTime
 	got["."] = root
-	assert.DeepEqual(t, got, want)
+	assertEqualTrees(t, got, want)
 }
 
 func TestDiffIsReproducible(t *testing.T) {
@@ -264,6 +264,23 @@ func TestDiffResolvesFromDataLowers(t *testing.T) {
 	_, err := result.apply(upper.diff(upper.lowers[0], whiteout.DiffOptions{DataLowers: data.lowers}))
 	assert.NilError(t, err)
 	assert.Equal(t, result.tree().String(), "f data=abc")
+}
+
+func TestDiffShiftsWhatLowersHoldOnlyIfTheyAreShifted(t *testing.T) {
+	testenv.NeedRoot(t)
+	ids := []whiteout.IDMap{{ContainerID: 0, HostID: 1000, Size: 2000}}
+	for _, idMapped := range []bool{false, true} {
+		s := newStack(t, whiteout.Overlay)
+		if !idMapped {
+			s.opts.UIDMap = ids
+		}
+		s.push("old/f uid=1500")
+		upper := s.sibling(whiteout.Flat)
+		upper.opts.UIDMap = ids
+		upper.push("new/ x:trusted.overlay.redirect=old")
+		layer := s.diff(upper.lowers[0], whiteout.DiffOptions{Lowers: s.lowers, UIDMap: ids, IDMappedLowers: idMapped})
+		assert.Equal(t, describeTar(t, layer), "new/, new/.wh..wh..opq, new/f uid=1500 gid=0")
+	}
 }
 
 func TestDiffWithIndex(t *testing.T) {

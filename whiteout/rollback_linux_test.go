@@ -46,9 +46,8 @@ func TestFailureLeavesTheDirectoryAsItWas(t *testing.T) {
 		testenv.Tmpfs(t, parent, "size=3m")
 		assert.NilError(t, os.Mkdir(parent+"/empty", 0o750))
 		before, descriptors := layertest.Snapshot(t, parent), openDescriptors(t)
-		check := func(err, want error) {
+		assertUnchanged := func() {
 			t.Helper()
-			assert.ErrorIs(t, err, want, name)
 			after := layertest.Snapshot(t, parent)
 			after["."] = before["."]
 			assert.DeepEqual(t, after, before)
@@ -59,11 +58,17 @@ func TestFailureLeavesTheDirectoryAsItWas(t *testing.T) {
 		lenient := baseLayer
 		lenient.AllowLoss = anyLoss
 		_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(layer), lenient)
-		check(err, unix.ENOSPC)
+		assert.ErrorIs(t, err, unix.ENOSPC)
+		assertUnchanged()
 
 		_, err = whiteout.Apply(t.Context(), dir, half(iotest.ErrReader(broken)), baseLayer)
-		check(err, broken)
+		assert.ErrorIs(t, err, broken)
+		assertUnchanged()
 		assert.Assert(t, !errors.Is(err, whiteout.ErrDamaged))
+
+		_, err = whiteout.Apply(t.Context(), dir, half(then(func() error { panic("oops") })), baseLayer)
+		assert.ErrorContains(t, err, "panicked: oops")
+		assertUnchanged()
 
 		ctx, cancel := context.WithCancel(t.Context())
 		_, err = whiteout.Apply(ctx, dir, half(then(func() error {
@@ -71,10 +76,12 @@ func TestFailureLeavesTheDirectoryAsItWas(t *testing.T) {
 			<-t.Context().Done() // blocked for as long as Apply runs
 			return io.EOF
 		})), baseLayer)
-		check(err, context.Canceled)
+		assert.ErrorIs(t, err, context.Canceled)
+		assertUnchanged()
 
 		func() {
-			defer func() { check(recover().(error), broken) }()
+			defer assertUnchanged()
+			defer func() { assert.Equal(t, recover(), broken) }()
 			panicking := baseLayer
 			panicking.Progress = func(p whiteout.Progress) {
 				if p.Entries > 100 {

@@ -35,7 +35,7 @@ func TestRandomChangesSurviveDiffAndApply(t *testing.T) {
 			}
 			for seed := range seeds(20) {
 				t.Run(fmt.Sprint(seed), func(t *testing.T) {
-					roundTrip(t, rand.New(rand.NewPCG(seed, 3)), newStack(t, mode.format), mode.options+",index=off")
+					roundTrip(t, rand.New(rand.NewPCG(seed, 3)), newStackInMemory(t, mode.format), mode.options+",index=off")
 				})
 			}
 		})

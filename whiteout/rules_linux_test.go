@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"reflect"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
 
 	"gotest.tools/v3/assert"
-	is "gotest.tools/v3/assert/cmp"
 
 	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
@@ -111,6 +111,7 @@ func TestRefusedLayers(t *testing.T) {
 		"f pax:SCHILY.acl.access=nonsense": whiteout.ErrDamaged,
 		".wh.d/f":                          whiteout.ErrUnrepresentable,
 		"l link=.wh.x, l/f":                whiteout.ErrUnrepresentable,
+		strings.Repeat("n", 256):           whiteout.ErrUnrepresentable,
 		"c char=4096:0":                    whiteout.ErrUnrepresentable,
 		"f pax:SCHILY.acl.access=u:bob:r":  whiteout.ErrLoss,
 	} {
@@ -146,7 +147,7 @@ func TestRandomLayersShowOneTree(t *testing.T) {
 	for seed := range seeds(200) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 1))
-			flat := newStack(t, whiteout.Flat)
+			flat := newStackInMemory(t, whiteout.Flat)
 			var others []*stack
 			for _, format := range usable(layeredFormats) {
 				others = append(others, flat.sibling(format))
@@ -161,7 +162,7 @@ func TestRandomLayersShowOneTree(t *testing.T) {
 					before := snapshotAll(t, lowers)
 					_, err := s.apply(layer)
 					assert.Equal(t, err == nil, flatErr == nil, "%v: %v; Flat: %v", s.format, err, flatErr)
-					assert.DeepEqual(t, snapshotAll(t, lowers), before)
+					assert.Assert(t, reflect.DeepEqual(snapshotAll(t, lowers), before), "%v changed its lowers", s.format)
 				}
 				if flatErr != nil {
 					assert.ErrorIs(t, flatErr, whiteout.ErrDamaged)
@@ -169,10 +170,18 @@ func TestRandomLayersShowOneTree(t *testing.T) {
 				}
 				want := flat.tree()
 				for _, s := range others {
-					assert.Assert(t, is.DeepEqual(s.tree(), want), s.format)
+					assertEqualTrees(t, s.tree(), want)
 				}
 			}
 		})
+	}
+}
+
+// assertEqualTrees makes the slow comparison only to explain a failure.
+func assertEqualTrees(t *testing.T, got, want layertest.Tree) {
+	t.Helper()
+	if !reflect.DeepEqual(got, want) {
+		assert.DeepEqual(t, got, want)
 	}
 }
 
@@ -187,7 +196,7 @@ func snapshotAll(t *testing.T, dirs []string) (trees []layertest.Tree) {
 // have foreseen.
 func TestScannerMissesNothing(t *testing.T) {
 	testenv.NeedMount(t)
-	parent, cleared := newStack(t, whiteout.OverlayUser), 0
+	parent, cleared := newStackInMemory(t, whiteout.OverlayUser), 0
 	for seed := range seeds(1000) {
 		entries := layertest.RandomEntries(rand.New(rand.NewPCG(seed, 2)), false)
 		layer := layertest.Tar(t, entries...)

@@ -57,6 +57,16 @@ func newStack(t testing.TB, format whiteout.Format) *stack {
 	return &stack{t: t, format: format, dir: testenv.TempDir(t)}
 }
 
+// newStackInMemory spares tests with many mounts the syncs of a disk, where tmpfs
+// has user xattrs.
+func newStackInMemory(t testing.TB, format whiteout.Format) *stack {
+	s := newStack(t, format)
+	if kernelAtLeast(t, 6, 6) {
+		testenv.Tmpfs(t, s.dir, "mode=755")
+	}
+	return s
+}
+
 // sibling returns an empty stack in the same temporary directory.
 func (s *stack) sibling(format whiteout.Format) *stack {
 	return &stack{t: s.t, format: format, dir: s.newDir()}

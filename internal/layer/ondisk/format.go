@@ -5,6 +5,7 @@ package ondisk
 import (
 	"fmt"
 	"strings"
+	"syscall"
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/fault"
@@ -31,8 +32,10 @@ const (
 	escapeXattr   = "overlay."
 )
 
-// aufsNameMax leaves aufs room for its prefixes and a suffix.
-const aufsNameMax = 242
+const (
+	nameMax     = 255
+	aufsNameMax = 242 // leaves aufs room for its prefixes and a suffix
+)
 
 // IsOverlay reports whether whiteouts are devices and markers are xattrs.
 func (f Format) IsOverlay() bool { return f == Overlay || f == OverlayUser }
@@ -55,10 +58,14 @@ func (f Format) Escape(name string) string {
 
 // CheckName refuses a file name that the format cannot hold.
 func (f Format) CheckName(name string) error {
-	if f == AUFS && len(name) > aufsNameMax {
-		return fault.Unrepresentable(fmt.Sprintf("aufs takes names of up to %d bytes, not %d", aufsNameMax, len(name)))
+	holder, longest := "Linux", nameMax
+	if f == AUFS {
+		holder, longest = "aufs", aufsNameMax
 	}
-	return nil
+	if len(name) <= longest {
+		return nil
+	}
+	return fmt.Errorf("%w: %w: %s takes %d bytes, not %d", fault.ErrUnrepresentable, syscall.ENAMETOOLONG, holder, longest, len(name))
 }
 
 // Marks is what overlay's own xattrs say about an inode.

@@ -116,7 +116,7 @@ func fillEmpty(root int, sync bool, fill Fill) (err error) {
 		return err
 	}
 	whole := false
-	defer func() { // also when a caller's reader or callback panics
+	defer func() { // also when a caller's callback panics
 		if !whole {
 			err = withCleanup(err, restore(inode, &before, xattrs))
 		}
@@ -232,7 +232,7 @@ func (p place) build(sync bool, fill Fill) (err error) {
 	defer unix.Close(root)
 	defer unlock(root)
 	renamed := false
-	defer func() { // also when a caller's reader or callback panics
+	defer func() { // also when a caller's callback panics
 		if !renamed {
 			err = withCleanup(err, dirfd.RemoveAll(p.parent, p.partial))
 		}

@@ -2,6 +2,7 @@ package stream
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"time"
 )
@@ -56,6 +57,11 @@ func ReadAhead(ctx context.Context, layer io.Reader, opts Options) *Stream {
 // produce never blocks on filled, which has room for every chunk.
 func (s *Stream) produce(layer io.Reader, opts Options) {
 	defer close(s.done)
+	defer func() { // the caller has no way to recover on this goroutine
+		if value := recover(); value != nil {
+			s.filled <- chunk{err: fmt.Errorf("reading the layer panicked: %v", value)}
+		}
+	}()
 	source, err := newDecoder(s.ctx, layer, opts.ZstdWindow)
 	if err != nil {
 		s.filled <- chunk{err: err}

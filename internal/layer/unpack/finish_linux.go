@@ -141,10 +141,10 @@ func (u *Unpacker) whiteOut(n *node) (unsure bool, err error) {
 	if err != nil {
 		return false, err
 	}
+	if err := u.opts.Format.CheckName(n.name); err != nil {
+		return false, err
+	}
 	if !u.opts.Format.IsOverlay() {
-		if err := u.opts.Format.CheckName(n.name); err != nil {
-			return false, err
-		}
 		return unsure, makeAUFSMark(dir.fd, layer.WhiteoutPrefix+n.name)
 	}
 	return unsure, os.NewSyscallError("mknodat", unix.Mknodat(dir.fd, n.name, unix.S_IFCHR, 0))

@@ -114,7 +114,7 @@ func (w *Walker) visitUnchanged(path string) error {
 	if err := cmp.Or(checkName(name), w.visitUnchanged(dir)); err != nil {
 		return err
 	}
-	item := &Item{Entry: file.Entry, Unchanged: true}
+	item := &Item{Entry: file.Entry, Lower: true, Unchanged: true}
 	if item.Path = path; !file.IsDir() {
 		item.Type, item.Link, item.Size = tarfile.TypeHardLink, w.firstName[file.Identity], 0
 	}

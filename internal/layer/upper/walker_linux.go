@@ -31,6 +31,8 @@ type Item struct {
 	Data int
 	// Source is the inode's name in the directory, unless it is in a lower layer.
 	Source *dirfd.Inode
+	// Lower says that the attributes are those of a lower layer's inode.
+	Lower bool
 	// Marked says that overlay has put xattrs of its own on the inode.
 	Marked bool
 	// Unchanged says that the entry is there only to keep hard links together.
@@ -181,7 +183,7 @@ func (w *Walker) emitMark(kind layer.Kind, path string) error {
 
 // emit visits an inode, or a hard link to it if it has been visited before.
 func (w *Walker) emit(path string, info *ondisk.Info, data int, source *dirfd.Inode) error {
-	item := &Item{Entry: info.Entry, Data: data, Source: source, Marked: info.Marks.Any}
+	item := &Item{Entry: info.Entry, Data: data, Source: source, Lower: info.Identity.Layer > 0, Marked: info.Marks.Any}
 	item.Path = path
 	for _, x := range item.Xattrs {
 		if x.Err != nil {
@@ -192,7 +194,7 @@ func (w *Walker) emit(path string, info *ondisk.Info, data int, source *dirfd.In
 		return w.visit(item)
 	}
 	first, seen := w.firstName[info.Identity]
-	if info.Identity.Layer > 0 {
+	if item.Lower {
 		if w.lowerNames[path] = true; !seen {
 			w.lowerLinks = append(w.lowerLinks, info.Identity)
 		}
