@@ -25,7 +25,7 @@ func Parse(r io.Reader) ([]*Info, error) {
 	lines := bufio.NewReaderSize(r, 64<<10)
 	for number, atEnd := 1, false; !atEnd; number++ {
 		line, err := lines.ReadString('\n')
-		if atEnd = err == io.EOF; err != nil && !atEnd { //nolint:errorlint // only the bare EOF ends a stream
+		if atEnd = err == io.EOF; err != nil && !atEnd {
 			return nil, pkgerrors.Wrap(err, "read mount table")
 		}
 		if line = strings.TrimSuffix(line, "\n"); line == "" {
