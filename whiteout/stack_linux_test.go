@@ -159,7 +159,8 @@ func needAUFS(t *testing.T) {
 }
 
 // mergeAsAUFS shows branches as aufs does, quirks included: a marker in a root is
-// ignored, directories merge across a file, and some contents are errors.
+// ignored, directories merge across a file, the lowest of several markers wins,
+// and some contents are errors.
 func mergeAsAUFS(t testing.TB, branches []string) layertest.Tree {
 	tree, firstNames := layertest.Tree{}, map[[2]uint64]string{}
 	var merge func(dir string, branches []string)
@@ -194,6 +195,7 @@ func mergeAsAUFS(t testing.TB, branches []string) layertest.Tree {
 }
 
 func aufsLookup(t testing.TB, branches []string, name string) (holders []string) {
+	var toLowestMarker []string
 	for _, branch := range branches {
 		info, err := os.Lstat(branch + "/" + name)
 		if mark, markErr := os.Lstat(path.Join(branch, path.Dir(name), ".wh."+path.Base(name))); markErr == nil {
@@ -203,10 +205,15 @@ func aufsLookup(t testing.TB, branches []string, name string) (holders []string)
 		if err != nil || len(holders) > 0 && !info.IsDir() {
 			continue
 		}
-		holders = append(holders, branch)
-		if _, err := os.Lstat(branch + "/" + name + "/.wh..wh..opq"); err == nil || !info.IsDir() {
+		if holders = append(holders, branch); !info.IsDir() {
 			break
 		}
+		if _, err := os.Lstat(branch + "/" + name + "/.wh..wh..opq"); err == nil {
+			toLowestMarker = holders
+		}
+	}
+	if toLowestMarker != nil {
+		return toLowestMarker
 	}
 	return holders
 }

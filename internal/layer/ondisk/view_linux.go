@@ -132,14 +132,13 @@ func (v *View) Root(top int) (*File, error) {
 
 // Lookup returns what is visible as name in dir, or nil.
 func (v *View) Lookup(dir *File, name string) (*File, error) {
-	if !dir.IsDir() || v.isReserved(name) {
+	switch {
+	case !dir.IsDir():
 		return nil, nil
+	case v.format == AUFS:
+		return v.lookupAUFS(dir.parts, name, false)
 	}
 	return v.lookup(dir.parts, name)
-}
-
-func (v *View) isReserved(name string) bool {
-	return v.format == AUFS && strings.HasPrefix(name, layer.WhiteoutPrefix)
 }
 
 // LookupPath is Lookup for several components. It follows no symlink.
@@ -163,45 +162,28 @@ func (v *View) lookup(parts []place, name string) (found *File, _ error) {
 		case err != nil:
 			return nil, err
 		case file == nil:
-		case file.Kind == layer.Whiteout:
+			continue
+		case file.Kind == layer.Whiteout, !file.IsDir() && found != nil:
 			return found, nil
-		case file.IsDir():
-			found = cmp.Or(found, file)
-			found.parts = append(found.parts, p)
-		case found == nil:
+		case !file.IsDir():
 			return file, v.findData(file, p, parts[i+1:], name)
-		case v.format != AUFS: // which merges directories across a file
-			return found, nil
+		case v.unreadable != nil && i < len(parts)-1:
+			return nil, v.unreadable
 		}
-		last, err := v.hidesRest(part, name, file, i == len(parts)-1)
-		if err != nil || last {
-			return found, err
+		found = cmp.Or(found, file)
+		if found.parts = append(found.parts, p); file.Marks.Opaque {
+			break
 		}
-		if file.IsDir() && file.Marks.Redirect != "" {
+		if file.Marks.Redirect != "" {
 			rest, err := v.follow(file, p, parts[i+1:], name)
-			if err == nil {
-				found.parts = append(found.parts, rest.parts...)
+			if err != nil {
+				return nil, err
 			}
-			return found, err
+			found.parts = append(found.parts, rest.parts...)
+			break
 		}
 	}
 	return found, nil
-}
-
-// hidesRest reports whether a layer, in which file has the name or nothing does,
-// hides the layers below it.
-func (v *View) hidesRest(dir place, name string, file *File, bottom bool) (bool, error) {
-	if v.format != AUFS {
-		if file != nil && !bottom && v.unreadable != nil {
-			return false, v.unreadable
-		}
-		return file != nil && file.Marks.Opaque, nil
-	}
-	mark, err := v.inspect(dir.child(layer.WhiteoutPrefix + name))
-	if mark == nil && err == nil && file.IsDir() && !bottom {
-		mark, err = v.inspect(dir.child(name).child(layer.OpaqueName))
-	}
-	return mark != nil, err
 }
 
 func (v *View) findData(file *File, p place, below []place, name string) error {

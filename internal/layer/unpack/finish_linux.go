@@ -2,7 +2,6 @@ package unpack
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"time"
@@ -33,33 +32,22 @@ func (u *Unpacker) Finish() (Result, error) {
 			return Result{}, err
 		}
 	}
-	if err := u.finishDir(u.root, false); err != nil {
+	if err := u.finishDir(u.root, false, root.below); err != nil {
 		return Result{}, err
 	}
 	return Result{Losses: u.losses.sorted(), GuessedParents: u.guessed}, nil
 }
 
-// spreadRootMarker replaces the marker, which kernels ignore in a layer's root,
-// with a whiteout for every name.
-func (u *Unpacker) spreadRootMarker() error {
-	root := u.root.more
-	names, err := u.lowers.Names(root.below)
-	for i := 0; i < len(names) && err == nil; i++ {
-		_, err = u.child(u.root, names[i])
-	}
-	for _, n := range root.children {
-		n.deleted = true
-	}
-	root.marked = false
-	return err
-}
-
 // finishDir works from the leaves up, since filling a directory changes its time
 // and may need permissions that it is about to lose. With hidden, the layer has
-// deleted what lower layers have at n.
-func (u *Unpacker) finishDir(n *node, hidden bool) error {
+// deleted what lower layers have at n. Only aufs needs underParent.
+func (u *Unpacker) finishDir(n *node, hidden bool, underParent *ondisk.File) error {
 	if err := u.ctx.Err(); err != nil {
 		return err
+	}
+	cover, err := u.planCover(n, hidden, underParent)
+	if err != nil {
+		return fault.Entry(n.path(), err)
 	}
 	d := n.more
 	emptied := hidden || d.marked
@@ -70,7 +58,6 @@ func (u *Unpacker) finishDir(n *node, hidden bool) error {
 		}
 	}
 	slices.Sort(names)
-	stray := false
 	for _, name := range names {
 		child := d.children[name]
 		childHidden := emptied || child.deleted || child.replaced
@@ -78,18 +65,18 @@ func (u *Unpacker) finishDir(n *node, hidden bool) error {
 		if err == nil && !isDir && !emptied && child.state != borrowed && childHidden && !u.flat() {
 			var unsure bool
 			unsure, err = u.whiteOut(child)
-			stray = stray || unsure
+			cover.stray = cover.stray || unsure
 		}
 		if err != nil {
 			return fault.Entry(child.path(), err)
 		}
 		if isDir {
-			if err := u.finishDir(child, childHidden); err != nil {
+			if err := u.finishDir(child, childHidden, cover.under); err != nil {
 				return err
 			}
 		}
 	}
-	if err := u.sealDir(n, hidden, stray); err != nil {
+	if err := u.sealDir(n, hidden, cover); err != nil {
 		return fault.Entry(n.path(), err)
 	}
 	return nil
@@ -128,40 +115,8 @@ func (u *Unpacker) settle(n *node, hidden bool) (isDir bool, err error) {
 	return false, nil
 }
 
-// whiteOut writes a whiteout unless it is known to hide nothing, and reports
-// whether it is unsure that it hides anything.
-func (u *Unpacker) whiteOut(n *node) (unsure bool, err error) {
-	n.replaced = false // so that below looks
-	lower, err := u.below(n)
-	unsure = u.blind() || errors.Is(err, unix.EACCES)
-	if !unsure && (err != nil || lower == nil) {
-		return false, err
-	}
-	dir, err := u.open(n.parent)
-	if err != nil {
-		return false, err
-	}
-	if err := u.opts.Format.CheckName(n.name); err != nil {
-		return false, err
-	}
-	if !u.opts.Format.IsOverlay() {
-		return unsure, makeAUFSMark(dir.fd, layer.WhiteoutPrefix+n.name)
-	}
-	return unsure, os.NewSyscallError("mknodat", unix.Mknodat(dir.fd, n.name, unix.S_IFCHR, 0))
-}
-
-func makeAUFSMark(dir int, name string) error {
-	fd, err := dirfd.Open(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o444)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	return dirfd.Inode{FD: fd}.Chmod(0o444)
-}
-
-// sealDir finishes the directory itself. With stray, it has whiteouts that may
-// hide nothing.
-func (u *Unpacker) sealDir(n *node, hidden, stray bool) error {
+// sealDir finishes the directory itself.
+func (u *Unpacker) sealDir(n *node, hidden bool, cover cover) error {
 	dir, err := u.open(n)
 	if err != nil {
 		return err
@@ -170,7 +125,7 @@ func (u *Unpacker) sealDir(n *node, hidden, stray bool) error {
 	if u.flat() && n.more.existed && (hidden || n.more.marked) {
 		err = removeOthers(dir.fd, n.more.children)
 	} else if !u.flat() && n != u.root {
-		err = u.markDir(n, inode, hidden, stray)
+		err = u.markDir(inode, cover)
 	}
 	if err != nil {
 		return err
@@ -196,32 +151,6 @@ func removeOthers(dir int, settled map[string]*node) error {
 		if settled[names[i]] == nil {
 			err = dirfd.RemoveAll(dir, names[i])
 		}
-	}
-	return err
-}
-
-func (u *Unpacker) markDir(n *node, dir dirfd.Inode, hidden, stray bool) (err error) {
-	format := u.opts.Format
-	opaque := n.more.marked || n.deleted || n.replaced
-	if format == ondisk.AUFS && !opaque && !hidden {
-		// aufs would merge the directory with one further down, past a file.
-		lower, err := u.below(n)
-		if err != nil && !errors.Is(err, unix.EACCES) {
-			return err
-		}
-		opaque = lower != nil && !lower.IsDir()
-	}
-	switch {
-	case opaque && format == ondisk.AUFS:
-		err = makeAUFSMark(dir.FD, layer.OpaqueName)
-	case opaque:
-		err = dir.SetXattr(format.Xattr(ondisk.OpaqueXattr), "y")
-	case stray && format.IsOverlay():
-		// Without an origin, overlay lists the whiteouts of an unmerged directory.
-		err = dir.SetXattr(format.Xattr(ondisk.OriginXattr), "")
-	}
-	if isRefusal(err) {
-		return fmt.Errorf("the mark that hides lower files %w: %w", fault.ErrLoss, err)
 	}
 	return err
 }
