@@ -153,12 +153,11 @@ const widestEscape = len(`\040`)
 
 // tableWidth returns the length of text with the mount table's octal escapes.
 func tableWidth(text string) int {
-	width := len(text)
+	escapes := 0
 	for i := range len(text) {
-		switch text[i] {
-		case ' ', '\t', '\n', '\\', ',':
-			width += widestEscape - 1
-		}
+		escapes += int(escapedInTable[text[i]])
 	}
-	return width
+	return len(text) + escapes*(widestEscape-1)
 }
+
+var escapedInTable = [256]uint8{' ': 1, '\t': 1, '\n': 1, '\\': 1, ',': 1}

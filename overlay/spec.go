@@ -291,7 +291,7 @@ func tidy(base, path string) string {
 	if base != "" && !strings.HasPrefix(path, "/") {
 		path = base + "/" + path
 	}
-	for strings.Contains(path, "//") || strings.Contains(path, "/./") {
+	for strings.Contains(path, "//") || strings.Contains(path, "./") && strings.Contains(path, "/./") {
 		path = strings.ReplaceAll(strings.ReplaceAll(path, "//", "/"), "/./", "/")
 	}
 	if strings.HasSuffix(path, "/.") {

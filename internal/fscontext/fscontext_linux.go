@@ -2,6 +2,8 @@ package fscontext
 
 import (
 	"strings"
+	"syscall"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -46,7 +48,19 @@ func (c Context) SetFlag(key string) error { return c.explain(unix.FsconfigSetFl
 
 // SetString sets an option to at most MaxString bytes.
 func (c Context) SetString(key, value string) error {
-	return c.explain(unix.FsconfigSetString(c.fd, key, value))
+	// A deep stack makes hundreds of these calls, so the strings go on the stack.
+	var keyBuf, valueBuf [MaxString + 1]byte
+	if len(key) > MaxString || len(value) > MaxString || strings.Contains(key, "\x00") || strings.Contains(value, "\x00") {
+		return &Error{Err: unix.EINVAL}
+	}
+	copy(keyBuf[:], key)
+	copy(valueBuf[:], value)
+	_, _, errno := syscall.Syscall6(unix.SYS_FSCONFIG, uintptr(c.fd), unix.FSCONFIG_SET_STRING,
+		uintptr(unsafe.Pointer(&keyBuf)), uintptr(unsafe.Pointer(&valueBuf)), 0, 0)
+	if errno != 0 {
+		return c.explain(errno)
+	}
+	return nil
 }
 
 // SetFD sets an option to an open file.
