@@ -37,8 +37,8 @@ func (b *bench) asyncReads() (measurement, error) {
 		}
 	}
 	m, err := b.compare(
-		func() (time.Duration, error) { return queues[0].timeReads(2 * b.operations) },
-		func() (time.Duration, error) { return queues[1].timeReads(2 * b.operations) },
+		func() (time.Duration, error) { return queues[0].timeReads(b.operations / 2) },
+		func() (time.Duration, error) { return queues[1].timeReads(b.operations / 2) },
 	)
 	switch {
 	case async[1]:

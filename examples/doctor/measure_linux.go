@@ -23,7 +23,7 @@ type size struct {
 	rounds     int
 }
 
-var fullSize = size{fileBytes: 64 << 20, operations: 2000, rounds: 31}
+var fullSize = size{fileBytes: 64 << 20, operations: 2000, rounds: 61}
 
 // timeLimit ends a measurement on a slow disk early, but never before three rounds.
 const timeLimit = time.Second
@@ -79,7 +79,7 @@ func measure(ctx context.Context, dir string, features overlay.Features, s size)
 			m = measurement{Verdict: verdictCannotRun, Note: err.Error()}
 		case m.Verdict != "":
 		case m.Ratio > e.usual:
-			m.Verdict, m.Note = verdictSlow, strings.TrimSuffix(fmt.Sprintf("up to %g is usual; %s", e.usual, m.Note), "; ")
+			m.Verdict, m.Note = verdictSlow, strings.TrimSuffix(fmt.Sprintf("up to %g is usual on an idle machine; %s", e.usual, m.Note), "; ")
 		default:
 			m.Verdict = verdictOK
 		}

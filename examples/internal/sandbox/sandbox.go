@@ -40,10 +40,26 @@ func Exit(ctx context.Context, program string, status, failure int, err error) {
 	var interrupted Interrupted
 	if errors.As(context.Cause(ctx), &interrupted) {
 		status, failure = interrupted.Status(), interrupted.Status()
+		err = withoutCancellation(err)
 	}
 	if err != nil {
 		fmt.Fprintf(os.Stderr, "%s: %v\n", program, err)
 		status = failure
 	}
 	os.Exit(status)
+}
+
+// withoutCancellation keeps only what went wrong besides, such as the cleanup.
+func withoutCancellation(err error) error {
+	if joined, isJoined := err.(interface{ Unwrap() []error }); isJoined {
+		var rest error
+		for _, part := range joined.Unwrap() {
+			rest = errors.Join(rest, withoutCancellation(part))
+		}
+		return rest
+	}
+	if errors.Is(err, context.Canceled) {
+		return nil
+	}
+	return err
 }
