@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
+	"os"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -20,13 +22,24 @@ import (
 
 type unseekable struct{ io.Reader }
 
-// scan checks that seeking and streaming agree.
+// scan checks that seeking in memory, seeking in a file and streaming agree.
 func scan(t *testing.T, layer []byte, opts xattrscan.Options) (xattrscan.Report, error) {
 	t.Helper()
+	file, err := os.CreateTemp("", "layer")
+	assert.NilError(t, err)
+	defer os.Remove(file.Name())
+	defer file.Close()
+	const offset = 100 // so that blocks are not aligned
+	_, writeErr := file.WriteAt(layer, offset)
+	_, seekErr := file.Seek(offset, io.SeekStart)
+	assert.NilError(t, errors.Join(writeErr, seekErr))
+
 	report, err := xattrscan.Scan(t.Context(), bytes.NewReader(layer), opts)
-	streamed, streamErr := xattrscan.Scan(t.Context(), unseekable{bytes.NewReader(layer)}, opts)
-	assert.Equal(t, streamed, report)
-	assert.Equal(t, fmt.Sprint(streamErr), fmt.Sprint(err))
+	for _, input := range []io.Reader{file, unseekable{bytes.NewReader(layer)}} {
+		other, otherErr := xattrscan.Scan(t.Context(), input, opts)
+		assert.Equal(t, other, report)
+		assert.Equal(t, fmt.Sprint(otherErr), fmt.Sprint(err))
+	}
 	if err != nil {
 		assert.Equal(t, report, xattrscan.Report{})
 	}
@@ -78,6 +91,39 @@ func TestFindings(t *testing.T) {
 		report, err := scan(t, layer, xattrscan.Options{})
 		assert.NilError(t, err)
 		assert.Equal(t, report, want, entries)
+	}
+}
+
+func TestEveryFileIsRemembered(t *testing.T) {
+	var files []string
+	for i := range 3000 {
+		files = append(files, fmt.Sprintf("d%d/f%d", i%50, i/50))
+	}
+	layer := layertest.Tar(t, files...)
+	layer = layer[:len(layer)-1024]
+	for dir, opaque := range map[string]bool{"d0/f0/": true, "d25/f30/": true, "d49/f59/": true, "d49/f60/": false, "d50/f0/": false} {
+		report, err := scan(t, slices.Concat(layer, layertest.Tar(t, dir)), xattrscan.Options{})
+		assert.NilError(t, err)
+		assert.Equal(t, report.Opaque, opaque, dir)
+	}
+}
+
+// A directory with a size has no data, which leads reading ahead astray.
+func TestSizeWithoutData(t *testing.T) {
+	var layer bytes.Buffer
+	w := tar.NewWriter(&layer)
+	for i := range 2000 {
+		header := &tar.Header{Name: fmt.Sprintf("d%d/", i), Typeflag: tar.TypeDir, Size: int64(i % 7 * 700)}
+		if i == 1500 {
+			header.PAXRecords = map[string]string{"SCHILY.xattr.user.k": "v"}
+		}
+		assert.NilError(t, w.WriteHeader(header))
+	}
+	assert.NilError(t, w.Close())
+	for _, stopEarly := range []bool{false, true} {
+		report, err := scan(t, layer.Bytes(), xattrscan.Options{StopEarly: stopEarly})
+		assert.NilError(t, err)
+		assert.Equal(t, report.XattrsPath, "d1500")
 	}
 }
 

@@ -46,7 +46,7 @@ func (s *Scanner) Finish() (Report, error) {
 func (s *Scanner) prepare() (err error) {
 	if s.tree == nil {
 		s.limits, err = s.limits.WithDefaults()
-		s.tree = &tree{index: layer.Index{Limits: &s.limits}}
+		s.tree = newTree(&s.limits)
 	}
 	return err
 }

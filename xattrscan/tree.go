@@ -2,6 +2,7 @@ package xattrscan
 
 import (
 	"cmp"
+	"hash/maphash"
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
@@ -15,6 +16,24 @@ type tree struct {
 	root   node
 	index  layer.Index
 	opaque *node // the first one found
+
+	// Most entries are files that are never mentioned again. They get no node, only
+	// a hash of their parent and name.
+	files map[uint64]struct{}
+	seed  maphash.Seed
+	nodes uint64
+
+	// The previous entry's parent, while nothing has happened that could move it.
+	lastDir    string
+	lastParent *node
+}
+
+func newTree(limits *layer.Limits) *tree {
+	return &tree{index: layer.Index{Limits: limits}, files: map[uint64]struct{}{}, seed: maphash.MakeSeed()}
+}
+
+func (t *tree) fileKey(parent *node, name string) uint64 {
+	return maphash.String(t.seed, name) + parent.number
 }
 
 type node struct {
@@ -22,6 +41,7 @@ type node struct {
 	parent   *node
 	children map[string]*node
 	link     string // if the node is a symlink
+	number   uint64
 	depth    int32
 	dir      bool
 	other    bool // the node is now something other than a directory
@@ -44,15 +64,24 @@ func (t *tree) add(entry *layer.Entry) error {
 		link = t.symlinkText(entry.Link)
 	}
 	dir, base := layer.Split(entry.Path)
-	parent, err := t.walk(dir, entry.Kind != layer.Whiteout)
-	if err != nil || parent == nil {
-		return err
+	parent := t.lastParent
+	if parent == nil || dir != t.lastDir || entry.Kind == layer.Whiteout {
+		var err error
+		if parent, err = t.walk(dir, entry.Kind != layer.Whiteout); err != nil || parent == nil {
+			return err
+		}
+		t.makeDir(parent)
 	}
+	if entry.Kind != layer.Whiteout && entry.Type != tarfile.TypeDir && link == "" && parent.children[base] == nil {
+		t.lastDir, t.lastParent = dir, parent
+		t.files[t.fileKey(parent, base)] = struct{}{}
+		return t.index.AddName("", int(parent.depth)+1)
+	}
+	t.lastParent = nil
 	n, err := t.child(parent, base)
 	if err != nil {
 		return err
 	}
-	t.makeDir(parent)
 	switch {
 	case entry.Kind == layer.Whiteout:
 		if n.hides = true; n.dir {
@@ -124,7 +153,12 @@ func (t *tree) child(parent *node, name string) (*node, error) {
 		parent.children = map[string]*node{}
 	}
 	// A clone, so that the node does not keep a whole header alive.
-	n := &node{name: strings.Clone(name), parent: parent, depth: parent.depth + 1}
+	t.nodes++
+	n := &node{name: strings.Clone(name), parent: parent, number: t.nodes, depth: parent.depth + 1}
 	parent.children[n.name] = n
+	if _, isFile := t.files[t.fileKey(parent, name)]; isFile {
+		n.other, n.hides = true, true
+		return n, t.index.AddBytes(len(name))
+	}
 	return n, t.index.AddName(name, int(n.depth))
 }

@@ -1,10 +1,12 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"math/rand/v2"
 	"os"
 	"runtime"
+	"runtime/pprof"
 	"slices"
 	"time"
 
@@ -27,16 +29,19 @@ type contender struct {
 }
 
 type trial struct {
+	name string
 	took time.Duration
 	// verify asks the contender to describe, in result, what it produced.
 	verify bool
 	result string
 }
 
-func (t *trial) time(work func() error) error {
-	start := time.Now()
-	err := work()
-	t.took += time.Since(start)
+func (t *trial) time(work func() error) (err error) {
+	pprof.Do(ctx, pprof.Labels("contender", t.name), func(context.Context) {
+		start := time.Now()
+		err = work()
+		t.took += time.Since(start)
+	})
 	return err
 }
 
@@ -44,7 +49,7 @@ const row = "%-30s %-6s %10s  %-28s %10s %8s\n"
 
 func printHeading() { fmt.Printf(row, "work", "on", "unionkit", "peer", "", "ratio") }
 
-func (b *bench) wants(names ...string) bool { return slices.ContainsFunc(names, b.only.MatchString) }
+func (c *config) wants(names ...string) bool { return slices.ContainsFunc(names, c.only.MatchString) }
 
 // contest runs ours, the first contender, and the peers in shuffled order. An
 // extra first round warms them up and compares their results.
@@ -59,7 +64,7 @@ func (b *bench) contest(name string, roundsFactor int, contenders ...contender) 
 	times, results := make([][]time.Duration, len(contenders)), make([]string, len(contenders))
 	for round := range rounds + 1 {
 		for _, i := range rand.Perm(len(contenders)) {
-			t := &trial{verify: round == 0}
+			t := &trial{name: contenders[i].name, verify: round == 0}
 			if roundsFactor == 1 { // so that none pays for what another left
 				runtime.GC()
 				if err := b.sync(); err != nil {

@@ -45,8 +45,12 @@ func makeLayers(c *config, scratch, inputs string) ([]layer, error) {
 		err := errors.Join(os.Mkdir(l.dir, 0o755),
 			// As in an image, without the packages that debootstrap downloaded.
 			command("tar", "-c", "--sort=name", "--numeric-owner", "--exclude=./var/cache/apt/*", "--exclude=./var/lib/apt/lists/*", "-f", l.file("tar"), "-C", root, "."),
-			compress(l, "gzip", func(w io.Writer) (io.WriteCloser, error) { return gzip.NewWriter(w), nil }),
-			compress(l, "zstd", func(w io.Writer) (io.WriteCloser, error) { return zstd.NewWriter(w) }))
+		)
+		if c.wants("apply gzip "+l.name, "apply zstd "+l.name, "memory "+l.name) {
+			err = errors.Join(err,
+				compress(l, "gzip", func(w io.Writer) (io.WriteCloser, error) { return gzip.NewWriter(w), nil }),
+				compress(l, "zstd", func(w io.Writer) (io.WriteCloser, error) { return zstd.NewWriter(w) }))
+		}
 		if err != nil {
 			return nil, err
 		}

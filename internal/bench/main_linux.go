@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
+	"runtime/pprof"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -37,6 +38,7 @@ func main() {
 	flag.StringVar(&c.debian, "debian", "", "a debootstrap root to use instead of making one")
 	only := flag.String("only", "", "run the benchmarks whose names match this `regexp`")
 	filesystems := flag.String("fs", "tmpfs,ext4", "the filesystems to run on")
+	profile := flag.String("cpuprofile", "", "write a profile to this `file`; read it with pprof -tagfocus=contender=unionkit")
 	flag.Parse()
 	c.filesystems = strings.Split(*filesystems, ",")
 	var err error
@@ -46,7 +48,14 @@ func main() {
 		check(errors.New("it takes root, and at least one round"))
 	}
 	check(enterMountNamespace())
-	check(run(&c))
+	if *profile == "" {
+		check(run(&c))
+		return
+	}
+	check(withOutput(*profile, func(out *os.File) error {
+		defer pprof.StopCPUProfile()
+		return errors.Join(pprof.StartCPUProfile(out), run(&c))
+	}))
 }
 
 // enterMountNamespace replaces the process with one that has private mounts.

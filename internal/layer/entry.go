@@ -57,11 +57,13 @@ func (e *Entry) decode(h *tarfile.Header, limits *Limits) (err error) {
 		e.Kind = Bookkeeping
 		return nil
 	}
-	name, err := cleanWithin(h.Name, limits)
-	if err != nil {
-		return err
+	var plain bool
+	if e.Path, plain = trimPlain(h.Name); plain {
+		err = limits.CheckPath(e.Path)
+	} else if e.Path, err = cleanWithin(h.Name, limits); err == nil {
+		e.Kind, e.Path, err = Classify(e.Path)
 	}
-	if e.Kind, e.Path, err = Classify(name); err != nil || !e.Stored() {
+	if err != nil || !e.Stored() {
 		return err
 	}
 	if e.Path == "" && e.Type != tarfile.TypeDir {

@@ -44,7 +44,7 @@ func (l *Limits) CheckPath(path string) error {
 	if int64(len(path)) > l.PathBytes {
 		return fault.Limit("PathBytes", l.PathBytes)
 	}
-	if int64(strings.Count(path, "/")) >= l.PathDepth {
+	if int64(len(path)) >= l.PathDepth && int64(strings.Count(path, "/")) >= l.PathDepth {
 		return fault.Limit("PathDepth", l.PathDepth)
 	}
 	return nil

@@ -41,6 +41,16 @@ func Clean(name string) (string, error) {
 	return name, nil
 }
 
+// trimPlain does the work of Clean and Classify for most names, which are ordinary
+// and have no component that is empty or starts with a dot.
+func trimPlain(name string) (_ string, ok bool) {
+	name = strings.TrimSuffix(strings.TrimPrefix(name, "./"), "/")
+	if strings.IndexByte(name, 0) >= 0 || strings.Contains(name, "//") || strings.Contains(name, "/.") {
+		return "", false
+	}
+	return name, name != "" && name[0] != '.' && name[0] != '/' && name[len(name)-1] != '/'
+}
+
 // Split cuts a clean path at its last slash.
 func Split(name string) (dir, base string) {
 	slash := strings.LastIndexByte(name, '/')

@@ -13,7 +13,7 @@ import (
 // Reader yields a layer's entries and their data.
 type Reader struct {
 	tar     *tarfile.Reader
-	stream  *stream.Stream // nil when seeking
+	source  interface{ Close() }
 	limits  *Limits
 	entry   Entry
 	name    string // of the latest entry, as the archive spells it
@@ -37,14 +37,15 @@ func OpenHeaders(ctx context.Context, layer io.Reader, limits *Limits) (*Reader,
 		const chunksAhead = 2
 		return openStream(ctx, layer, limits, chunksAhead, func([]byte) {}), nil
 	case window.Size > limits.TotalBytes:
+		window.Close()
 		return nil, fault.Limit("TotalBytes", limits.TotalBytes)
 	}
-	return &Reader{tar: tarfile.NewReader(window, limits.HeaderBytes), limits: limits}, nil
+	return &Reader{tar: tarfile.NewReader(window, limits.HeaderBytes), source: window, limits: limits}, nil
 }
 
 func openStream(ctx context.Context, layer io.Reader, limits *Limits, chunks int, observe func([]byte)) *Reader {
 	r := &Reader{limits: limits}
-	r.stream = stream.ReadAhead(ctx, layer, stream.Options{
+	source := stream.ReadAhead(ctx, layer, stream.Options{
 		ZstdWindow: limits.ZstdWindow,
 		Chunks:     chunks,
 		Observe: func(data []byte) error {
@@ -55,7 +56,7 @@ func openStream(ctx context.Context, layer io.Reader, limits *Limits, chunks int
 			return nil
 		},
 	})
-	r.tar = tarfile.NewReader(r.stream, limits.HeaderBytes)
+	r.tar, r.source = tarfile.NewReader(source, limits.HeaderBytes), source
 	return r
 }
 
@@ -92,8 +93,4 @@ func (r *Reader) Blame(err error) error { return fault.Entry(r.name, err) }
 func (r *Reader) Read(p []byte) (int, error) { return r.tar.Read(p) }
 
 // Close stops the reading.
-func (r *Reader) Close() {
-	if r.stream != nil {
-		r.stream.Close()
-	}
-}
+func (r *Reader) Close() { r.source.Close() }

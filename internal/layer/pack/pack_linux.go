@@ -15,7 +15,7 @@ import (
 
 const (
 	chunkSize = 256 << 10
-	chunks    = 8
+	chunks    = 48
 	// headerRoom keeps an ordinary header from outgrowing its chunk.
 	headerRoom = 8 << 10
 )

@@ -3,6 +3,7 @@ package stream
 import (
 	"context"
 	"io"
+	"os"
 
 	"github.com/unionkit/unionkit/internal/layer/tarfile"
 )
@@ -14,12 +15,12 @@ const windowSize = 16 << 10
 // Window reads a plain tar and seeks past what is skipped.
 type Window struct {
 	ctx      context.Context
-	file     io.ReadSeeker
+	file     io.ReaderAt
 	buffer   []byte
 	unread   []byte
 	position int64 // of the first byte after unread
 	end      int64
-	moved    bool // the file's own offset is not position
+	scout    *scout // nil unless the tar is a file
 	// Size is the length of the tar.
 	Size int64
 }
@@ -39,15 +40,30 @@ func NewWindow(ctx context.Context, layer io.Reader) (*Window, error) {
 	if err != nil {
 		return nil, nil
 	}
-	w := &Window{ctx: ctx, file: file, buffer: make([]byte, windowSize), position: start, end: end, moved: true, Size: end - start}
+	w := &Window{ctx: ctx, file: seekingReader{file}, buffer: make([]byte, windowSize), position: start, end: end, Size: end - start}
+	// Not for any io.ReaderAt: a wrapper may inherit it and override only Read.
+	osFile, isOSFile := layer.(*os.File)
+	if isOSFile {
+		w.file = osFile
+	}
 	if err := w.slide(); err != nil && err != io.EOF {
 		return nil, err
 	}
-	if tarfile.IsHeader(w.unread) {
-		return w, nil
+	if !tarfile.IsHeader(w.unread) {
+		_, err = file.Seek(start, io.SeekStart)
+		return nil, err
 	}
-	_, err = file.Seek(start, io.SeekStart)
-	return nil, err
+	if isOSFile {
+		w.scout = startScout(ctx, osFile, start, end)
+	}
+	return w, nil
+}
+
+// Close ends the reading.
+func (w *Window) Close() {
+	if w.scout != nil {
+		w.scout.stop()
+	}
 }
 
 func (w *Window) slide() error {
@@ -57,17 +73,28 @@ func (w *Window) slide() error {
 	if w.position >= w.end {
 		return io.EOF
 	}
-	if w.moved {
-		if _, err := w.file.Seek(w.position, io.SeekStart); err != nil {
-			return err
+	if w.scout != nil {
+		if w.unread = w.scout.at(w.position); len(w.unread) > 0 {
+			w.position += int64(len(w.unread))
+			return nil
 		}
 	}
-	n, err := io.ReadFull(w.file, w.buffer[:min(windowSize, w.end-w.position)])
+	wanted := w.buffer[:min(windowSize, w.end-w.position)]
+	n, err := w.file.ReadAt(wanted, w.position)
 	if err == io.EOF {
 		err = io.ErrUnexpectedEOF // the file has shrunk
 	}
-	w.unread, w.position, w.moved = w.buffer[:n], w.position+int64(n), false
+	w.unread, w.position = wanted[:n], w.position+int64(n)
 	return err
+}
+
+type seekingReader struct{ io.ReadSeeker }
+
+func (s seekingReader) ReadAt(p []byte, offset int64) (int, error) {
+	if _, err := s.Seek(offset, io.SeekStart); err != nil {
+		return 0, err
+	}
+	return io.ReadFull(s, p)
 }
 
 func (w *Window) Read(p []byte) (int, error) {
@@ -92,6 +119,6 @@ func (w *Window) Skip(n int64) error {
 		w.unread, w.position = nil, w.end
 		return io.EOF
 	}
-	w.unread, w.position, w.moved = nil, w.position+beyond, true
+	w.unread, w.position = nil, w.position+beyond
 	return nil
 }

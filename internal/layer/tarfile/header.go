@@ -103,6 +103,19 @@ func IsHeader(p []byte) bool {
 	return len(p) >= BlockSize && (*block)(p).checksumMatches()
 }
 
+// Guess says, without checking anything, how many bytes probably lie between the
+// header at the start of p and the next, and whether they extend the header. It
+// returns a negative length where the archive seems to end.
+func Guess(p []byte) (length int64, extends bool) {
+	b := (*block)(p)
+	size, ok := parseOctal(b.size())
+	if !ok || b.checksum()[0] == 0 {
+		return -1, false
+	}
+	kind := *b.kind()
+	return size + Padding(size), kind == typePAX || kind == typeLongName || kind == typeLongLink
+}
+
 func (b *block) checksumMatches() bool {
 	stored, ok := parseOctal(b.checksum())
 	if !ok {
@@ -122,9 +135,9 @@ func (b *block) checksumMatches() bool {
 func (b *block) sum() int64 {
 	const evenBytes = 0x00ff00ff00ff00ff
 	var lanes uint64 // four sums of 128 bytes each, so none overflows 16 bits
-	for i := 0; i < BlockSize; i += 8 {
-		word := binary.LittleEndian.Uint64(b[i:])
-		lanes += word&evenBytes + word>>8&evenBytes
+	for rest := b[:]; len(rest) >= 16; rest = rest[16:] {
+		first, second := binary.LittleEndian.Uint64(rest), binary.LittleEndian.Uint64(rest[8:])
+		lanes += first&evenBytes + first>>8&evenBytes + second&evenBytes + second>>8&evenBytes
 	}
 	sum := int64(lanes&0xffff + lanes>>16&0xffff + lanes>>32&0xffff + lanes>>48)
 	for _, c := range b.checksum() {
@@ -145,6 +158,9 @@ func parseOctal(field []byte) (n int64, ok bool) {
 		field = field[1:]
 	}
 	for i, c := range field {
+		if c == 0 {
+			break
+		}
 		if c < '0' || c > '7' {
 			rest := bytes.TrimLeft(field[i:], " ")
 			return n, len(rest) == 0 || rest[0] == 0

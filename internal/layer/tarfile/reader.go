@@ -316,8 +316,11 @@ func (b *block) fullName() string {
 }
 
 func isTime(field []byte) bool {
+	if field[0] == 0 {
+		return true
+	}
 	_, ok := parseNumber(field)
-	return ok || field[0] == 0
+	return ok
 }
 
 func isASCII(text []byte) bool {
