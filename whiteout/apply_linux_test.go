@@ -112,7 +112,7 @@ func TestOverlayXattrsAreData(t *testing.T) {
 		s.push(strings.ReplaceAll(top, "@", prefix))
 		s.push("d/new") // the implied parent copies them, escaped once
 		want := "d/ @opaque=y, d/new, d/old, e/ @overlay.opaque=y @redirect=/d, f @metacopy= @redirect=/secret, secret data=1, w @whiteout="
-		if (s.format == whiteout.Overlay || s.format == whiteout.OverlayUser) && !kernelAtLeast(t, 6, 7) {
+		if (s.format == whiteout.Overlay || s.format == whiteout.OverlayUser) && !kernelAtLeast(t, "6.7") {
 			want = "d/, d/new, d/old, e/, f, secret data=1, w"
 		}
 		assert.Equal(t, s.tree().String(), strings.ReplaceAll(want, "@", prefix))

@@ -94,7 +94,7 @@ func expectedAfter(t *testing.T, c layertest.Case, format whiteout.Format, losse
 			}
 		}
 	}
-	if format == whiteout.Overlay && !kernelAtLeast(t, 6, 7) { // which first shows escaped xattrs
+	if format == whiteout.Overlay && !kernelAtLeast(t, "6.7") { // which first shows escaped xattrs
 		for path := range tree {
 			drop(path, "trusted.overlay.opaque")
 		}

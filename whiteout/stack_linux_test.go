@@ -61,7 +61,7 @@ func newStack(t testing.TB, format whiteout.Format) *stack {
 // has user xattrs.
 func newStackInMemory(t testing.TB, format whiteout.Format) *stack {
 	s := newStack(t, format)
-	if kernelAtLeast(t, 6, 6) {
+	if kernelAtLeast(t, "6.6") {
 		testenv.Tmpfs(t, s.dir, "mode=755")
 	}
 	return s
@@ -219,11 +219,14 @@ func aufsLookup(t testing.TB, branches []string, name string) (holders []string)
 }
 
 // kernelAtLeast is for behaviour that only the version can tell apart from a fault.
-func kernelAtLeast(t testing.TB, major, minor int) bool {
+func kernelAtLeast(t testing.TB, version string) bool {
 	var uname unix.Utsname
 	assert.NilError(t, unix.Uname(&uname))
-	var gotMajor, gotMinor int
-	_, err := fmt.Sscanf(unix.ByteSliceToString(uname.Release[:]), "%d.%d", &gotMajor, &gotMinor)
-	assert.NilError(t, err)
-	return gotMajor > major || gotMajor == major && gotMinor >= minor
+	parse := func(release string) []int {
+		numbers := make([]int, 2)
+		_, err := fmt.Sscanf(release, "%d.%d", &numbers[0], &numbers[1])
+		assert.NilError(t, err)
+		return numbers
+	}
+	return slices.Compare(parse(unix.ByteSliceToString(uname.Release[:])), parse(version)) >= 0
 }

@@ -74,7 +74,7 @@ func TestStoredLayers(t *testing.T) {
 			assert.NilError(t, err)
 		}
 		assert.DeepEqual(t, fromTars.tree(), want)
-		if s.format == whiteout.OverlayUser && !kernelAtLeast(t, 6, 7) { // which first shows escaped xattrs
+		if s.format == whiteout.OverlayUser && !kernelAtLeast(t, "6.7") { // which first shows escaped xattrs
 			delete(want["etc/note"].Xattrs, "user.overlay.note")
 		}
 		assert.DeepEqual(t, s.tree(), want)
