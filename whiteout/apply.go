@@ -61,9 +61,9 @@ type ApplyResult struct {
 	// Losses is what the layer has and the directory does not, in order of path.
 	Losses []Loss
 
-	// GuessedParents says that, with neither Lowers nor Base, a directory that the
-	// layer does not list was made 0755 and root's. If a lower layer has it
-	// otherwise, or as a symlink, the stack is wrong: apply again with Lowers.
+	// GuessedParents says that, with neither Lowers nor Base, the layer used a
+	// directory that it had not listed. If a lower layer has that as a symlink, or
+	// other than 0755 and root's, the stack may be wrong: apply again with Lowers.
 	GuessedParents bool
 }
 

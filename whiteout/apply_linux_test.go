@@ -190,9 +190,18 @@ func TestWithNoPrivilege(t *testing.T) {
 		assert.Equal(t, describeTar(t, s.diff(s.lowers[0], whiteout.DiffOptions{UIDMap: uids, GIDMap: gids})),
 			"./ mode=555, ro/ mode=555, ro/new, shut/ mode=0, shut/.wh.s")
 
-		_, err := s.apply(tarOf(t, "shut/ mode=0, shut/f, f uid=5"))
+		changes, err := whiteout.Changes(t.Context(), s.lowers[0], whiteout.DiffOptions{Format: format, Lowers: s.lowers[1:]})
+		assert.NilError(t, err)
+		assert.Equal(t, fmt.Sprint(changes.Changes), "[{C ro} {A ro/new} {C shut} {D shut/s}]")
+
+		_, err = s.apply(tarOf(t, "shut/ mode=0, shut/f, f uid=5"))
 		assert.ErrorIs(t, err, whiteout.ErrLoss)
 		assert.DeepEqual(t, layertest.List(t, s.dir), []string{"1", "2"})
+
+		s.push("a, b hard=a, c, unlisted/ mode=311, unlisted/d hard=c")
+		s.push("e hard=a")
+		_, err = s.apply(tarOf(t, "f hard=c")) // which would part c from unlisted/d
+		assert.ErrorIs(t, err, fs.ErrPermission)
 	}
 }
 
@@ -217,6 +226,11 @@ func TestIDMaps(t *testing.T) {
 
 	back := s.diff(s.lowers[1], whiteout.DiffOptions{UIDMap: ids, GIDMap: ids})
 	assert.Equal(t, describeTar(t, back), "d/ uid=5 gid=6, d/f mode=750 x:security.capability="+capability+" x:system.posix_acl_access="+aclStored+", e/, e/g")
+
+	empty := s.newDir()
+	_, err = whiteout.Apply(t.Context(), empty, bytes.NewReader(nil), whiteout.ApplyOptions{Format: s.format, Base: true, UIDMap: ids})
+	assert.NilError(t, err)
+	assert.Equal(t, layertest.Snapshot(t, empty)["."].UID, uint32(100000))
 
 	_, err = s.apply(tarOf(t, "f uid=1000"))
 	assert.ErrorIs(t, err, whiteout.ErrLoss)

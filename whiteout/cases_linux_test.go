@@ -107,7 +107,7 @@ func TestLayerCasesUnpackedInParallel(t *testing.T) {
 	testenv.NeedRoot(t)
 	needsLowers := []string{"hardlink-to-lower-layer", "opaque-at-root"}
 	guesses := []string{
-		"hardlinks-in-one-layer", "implied-parent-is-lower-file", "implied-parent-is-lower-symlink",
+		"children-before-parents", "hardlinks-in-one-layer", "implied-parent-is-lower-file", "implied-parent-is-lower-symlink",
 		"implied-parents-keep-lower-attributes", "implied-parents-new",
 	}
 	for _, c := range layertest.Cases(t) {

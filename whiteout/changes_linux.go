@@ -3,6 +3,8 @@ package whiteout
 import (
 	"cmp"
 	"context"
+	"errors"
+	"io/fs"
 	"maps"
 	"slices"
 
@@ -30,6 +32,8 @@ func changes(ctx context.Context, dir string, opts DiffOptions) (result ChangesR
 		}
 		lower, err := d.Below(item.Path)
 		switch {
+		case item.Kind == layer.Whiteout && errors.Is(err, fs.ErrPermission):
+			kinds[item.Path] = Deleted
 		case err != nil || item.Unchanged:
 			return err
 		case item.Kind == layer.Whiteout && lower == nil && len(opts.Lowers) > 0:

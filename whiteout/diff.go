@@ -57,7 +57,7 @@ type DiffResult struct {
 	Digest string
 
 	// Sockets were left out, since a tar cannot hold them. One that replaced a
-	// file in Lowers leaves a whiteout.
+	// lower file leaves a whiteout, but only if Lowers is given.
 	Sockets []string
 }
 

@@ -264,6 +264,9 @@ func TestDiffResolvesFromDataLowers(t *testing.T) {
 	_, err := result.apply(upper.diff(upper.lowers[0], whiteout.DiffOptions{DataLowers: data.lowers}))
 	assert.NilError(t, err)
 	assert.Equal(t, result.tree().String(), "f data=abc")
+
+	upper.push(".wh.f") // which takes no data
+	assert.Equal(t, describeTar(t, upper.diff(upper.lowers[0], whiteout.DiffOptions{})), ".wh.f")
 }
 
 func TestDiffShiftsWhatLowersHoldOnlyIfTheyAreShifted(t *testing.T) {
@@ -304,6 +307,25 @@ func TestDiffWithIndex(t *testing.T) {
 		assert.NilError(t, err)
 		assertSameTree(t, s.tree(), seen)
 	}
+}
+
+func TestDiffWithIndexAndLinksAcrossLowers(t *testing.T) {
+	testenv.NeedRoot(t)
+	s := newStack(t, whiteout.Overlay)
+	s.push("a data=1")
+	s.push("other")
+	assert.NilError(t, os.Link(s.lowers[1]+"/a", s.lowers[0]+"/b"))
+	upper, _ := s.change(",index=on", "echo 2 >>a")
+	assert.ErrorIs(t, s.diffError(upper, s.lowers), whiteout.ErrHiddenLinks)
+}
+
+func TestDiffNoticesTheOtherOverlayFormat(t *testing.T) {
+	testenv.NeedRoot(t)
+	s := newStack(t, whiteout.OverlayUser)
+	s.push("f")
+	upper, _ := s.change("", "echo 1 >>f")
+	s.format = whiteout.Overlay
+	assert.ErrorIs(t, s.diffError(upper, s.lowers), fs.ErrInvalid)
 }
 
 func TestDiffRefusesUnflushedPseudoLinks(t *testing.T) {

@@ -93,6 +93,22 @@ func TestFailureLeavesTheDirectoryAsItWas(t *testing.T) {
 	}
 }
 
+func TestRunningOutOfDescriptorsLeavesNothing(t *testing.T) {
+	var limit unix.Rlimit
+	assert.NilError(t, unix.Getrlimit(unix.RLIMIT_NOFILE, &limit))
+	assert.NilError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 64, Max: limit.Max}))
+	defer func() { assert.NilError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit)) }()
+	parent := t.TempDir()
+	assert.NilError(t, os.MkdirAll(parent+"/flat/"+strings.Repeat("d/", 200), 0o755))
+	_, err := whiteout.Apply(t.Context(), parent+"/flat", bytes.NewReader(tarOf(t, ".wh.d")), whiteout.ApplyOptions{Format: whiteout.Flat})
+	assert.NilError(t, err)
+	assert.NilError(t, os.Remove(parent+"/flat"))
+
+	_, err = whiteout.Apply(t.Context(), parent+"/layer", bytes.NewReader(tarOf(t, strings.Repeat("d/", 200))), baseLayer)
+	assert.ErrorIs(t, err, unix.EMFILE)
+	assert.Equal(t, len(layertest.List(t, parent)), 0)
+}
+
 func TestDirectoryMustBeFree(t *testing.T) {
 	testenv.NeedMount(t)
 	parent := testenv.TempDir(t)

@@ -1,6 +1,7 @@
 package graphdriver
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/moby/go-archive"
 
+	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
@@ -78,13 +80,19 @@ func (d *driver) ApplyDiff(id, parent string, tar io.Reader) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if parent != l.parent || len(before.Changes) > 0 {
-		return 0, fmt.Errorf("layer %s is not an empty child of %q", id, parent)
+	mounted, err := procmounts.Mounted(l.target)
+	if err != nil || mounted || parent != l.parent || len(before.Changes) > 0 {
+		return 0, errors.Join(fmt.Errorf("layer %s is not an empty, unmounted child of %q", id, parent), err)
 	}
-	// An absent directory appears whole or not at all, even if the daemon dies.
-	if err := os.RemoveAll(l.diff); err != nil {
+	// Built beside the empty layer, so that a failure leaves that in place.
+	filled := l
+	filled.diff += ".new"
+	if err := os.RemoveAll(filled.diff); err != nil {
 		return 0, err
 	}
-	result, err := d.apply(l, tar)
-	return result.Size, err
+	result, err := d.apply(filled, tar)
+	if err != nil {
+		return 0, err
+	}
+	return result.Size, errors.Join(os.RemoveAll(l.diff), os.Rename(filled.diff, l.diff))
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	moby "github.com/docker/docker/daemon/graphdriver"
 	"github.com/moby/sys/user"
@@ -36,6 +37,7 @@ type driver struct {
 	name, home string
 	uids, gids []whiteout.IDMap
 	mounts     *unionmount.Manager
+	labels     sync.Map // by id, that of the latest mount
 	// naive compares whole trees, for the rare diff against another layer than the parent.
 	naive moby.DiffDriver
 }
@@ -159,7 +161,15 @@ func (d *driver) Get(id, label string) (string, error) {
 	if err != nil || l.parent == "" { // a base layer is a whole tree already
 		return l.diff, err
 	}
-	return l.target, d.mounts.Get(ctx, l.target, d.stack(l.lowers, l.diff, l.work, label))
+	// moby gives no label when it only looks into a layer, which may be running.
+	if latest, known := d.labels.Load(id); known && label == "" {
+		label = latest.(string)
+	}
+	if err := d.mounts.Get(ctx, l.target, d.stack(l.lowers, l.diff, l.work, label)); err != nil {
+		return "", err
+	}
+	d.labels.Store(id, label)
+	return l.target, nil
 }
 
 func (d *driver) Put(id string) error {
@@ -182,6 +192,7 @@ func (d *driver) Remove(id string) error {
 	if err := os.Remove(l.target); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	d.labels.Delete(id)
 	return os.RemoveAll(l.dir)
 }
 

@@ -1,6 +1,8 @@
 package graphdriver
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"testing"
 
@@ -8,7 +10,9 @@ import (
 	"github.com/docker/docker/daemon/graphdriver/graphtest"
 	"gotest.tools/v3/assert"
 
+	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/whiteout"
 )
 
 func TestMain(m *testing.M) { testenv.Main(m) }
@@ -17,6 +21,29 @@ func TestOverlay(t *testing.T) { runMobySuite(t, Overlay, "overlay", 128, 500) }
 
 // A default aufs takes 127 branches, and the suite adds a base layer.
 func TestAUFS(t *testing.T) { runMobySuite(t, AUFS, "aufs", 126) }
+
+func TestApplyDiffCanBeRetried(t *testing.T) {
+	testenv.NeedRoot(t)
+	d, err := moby.New(Overlay, moby.Options{Root: testenv.TempDir(t)})
+	assert.NilError(t, err)
+	assert.NilError(t, errors.Join(d.Create("base", "", nil), d.Create("top", "base", nil)))
+	layer := layertest.Tar(t, "f data=12345")
+	_, err = d.ApplyDiff("top", "base", bytes.NewReader(layer[:514]))
+	assert.ErrorIs(t, err, whiteout.ErrDamaged)
+
+	_, err = d.Get("top", "")
+	assert.NilError(t, err)
+	_, err = d.ApplyDiff("top", "base", bytes.NewReader(layer))
+	assert.ErrorContains(t, err, "unmounted")
+	assert.NilError(t, d.Put("top"))
+
+	_, err = d.ApplyDiff("top", "base", bytes.NewReader(layer))
+	assert.NilError(t, err)
+	root, err := d.Get("top", "")
+	assert.NilError(t, err)
+	assert.Equal(t, layertest.Snapshot(t, root).String(), "f data=12345")
+	assert.NilError(t, d.Cleanup())
+}
 
 func runMobySuite(t *testing.T, name, need string, depths ...int) {
 	testenv.NeedRoot(t)

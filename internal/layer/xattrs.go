@@ -18,6 +18,7 @@ const (
 	schilyPrefix     = "SCHILY.xattr."
 	libarchivePrefix = "LIBARCHIVE.xattr."
 	textACLPrefix    = "SCHILY.acl."
+	labelPrefix      = "RHT.security." // GNU tar's --selinux
 )
 
 // Xattr is an extended attribute.
@@ -41,7 +42,7 @@ func decodeXattrs(h *tarfile.Header) ([]Xattr, error) {
 	xattrs := map[string]Xattr{}
 	// In order of their keys, the first record of a name being the most exact.
 	keys := slices.Sorted(maps.Keys(records))
-	for _, prefix := range []string{libarchivePrefix, schilyPrefix, textACLPrefix} {
+	for _, prefix := range []string{libarchivePrefix, schilyPrefix, textACLPrefix, labelPrefix} {
 		for _, key := range keys {
 			name, ok := strings.CutPrefix(key, prefix)
 			if !ok {
@@ -79,8 +80,8 @@ func decodeRecord(h *tarfile.Header, prefix, name, value string) (Xattr, error) 
 		return Xattr{Name: gnuKeyEscapes.Replace(name), Value: value}, nil
 	case prefix == schilyPrefix:
 		return Xattr{Name: name, Value: value}, nil
-	case name != "access" && name != "default":
-		return Xattr{Name: prefix + name, Value: value}, nil // an NFSv4 ACL, which is foreign
+	case prefix == labelPrefix || name != "access" && name != "default":
+		return Xattr{Name: prefix + name, Value: value}, nil // foreign: another host's label, or an NFSv4 ACL
 	}
 	xattr := Xattr{Name: acl.Access}
 	if name == "default" {

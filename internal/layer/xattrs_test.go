@@ -35,6 +35,7 @@ func TestXattrRecords(t *testing.T) {
 		{"SCHILY.xattr.user.%3D%2525=1", false, []Xattr{{Name: "user.%3D%2525", Value: "1"}}},
 		{"SCHILY.xattr.user.%3D%2525=1", true, []Xattr{{Name: "user.=%25", Value: "1"}}},
 		{"SCHILY.xattr.user.a%20b=1;LIBARCHIVE.xattr.user.a%20b=MQ", false, []Xattr{{Name: "user.a b", Value: "1"}}},
+		{"RHT.security.selinux=label", true, []Xattr{{Name: "RHT.security.selinux", Value: "label"}}},
 		{"LIBARCHIVE.xattr.user.a+b=MQ==", false, []Xattr{{Name: "user.a+b", Value: "1"}}},
 		{"SCHILY.acl.access=user::rwx\nuser:7:r-x\t#effective:r-x\ngroup::r--\nmask::r-x\nother::---\n", false, access},
 		{"SCHILY.acl.access=user::rwx,group::r--,other::---,user:bob:r-x:7,mask::r-x;SCHILY.acl.default=", false, access},

@@ -22,7 +22,7 @@ const (
 func IsXattr(name string) bool { return name == Access || name == Default }
 
 // ErrNamed is the error for an ACL that gives a name but no id.
-var ErrNamed = errors.New("the ACL has no numeric id (archive with --numeric-owner or --xattrs)")
+var ErrNamed = errors.New("the ACL has no numeric id (GNU tar adds ids when given --xattrs)")
 
 const (
 	version    = 2

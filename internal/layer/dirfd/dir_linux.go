@@ -75,46 +75,6 @@ func List(dir int) ([]string, error) {
 	}
 }
 
-// RemoveAll removes name and all below it, whatever the modes. It stops with
-// EBUSY at a mount point and never enters one.
-func RemoveAll(dir int, name string) error {
-	err := unix.Unlinkat(dir, name, 0)
-	if errors.Is(err, unix.EISDIR) {
-		err = unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
-	}
-	if errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST) {
-		if err := clearChild(dir, name); err != nil {
-			return err
-		}
-		err = unix.Unlinkat(dir, name, unix.AT_REMOVEDIR)
-	}
-	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENAMETOOLONG) {
-		return nil
-	}
-	return os.NewSyscallError("unlinkat", err)
-}
-
-func clearChild(dir int, name string) error {
-	if _, err := (Inode{dir, name}).Grant(0o700); err != nil {
-		return err
-	}
-	child, err := OpenDir(dir, name)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(child)
-	return Clear(child)
-}
-
-// Clear removes everything in an open directory.
-func Clear(dir int) error {
-	names, err := List(dir)
-	for i := 0; i < len(names) && err == nil; i++ {
-		err = RemoveAll(dir, names[i])
-	}
-	return err
-}
-
 // WriteAt writes all of data.
 func WriteAt(fd int, data []byte, offset int64) error {
 	for len(data) > 0 {

@@ -24,7 +24,7 @@ type Info struct {
 	layer.Entry
 	Marks    Marks
 	Identity Identity
-	Linked   bool // the inode has other names
+	Links    uint64
 }
 
 var entryTypes = map[uint32]byte{
@@ -58,7 +58,7 @@ func (f Format) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t) (in
 	info.Mode, info.UID, info.GID = st.Mode&0o7777, st.Uid, st.Gid
 	info.ModTime = time.Unix(st.Mtim.Unix())
 	info.Identity = Identity{layerIndex, uint64(st.Dev), st.Ino} //nolint:unconvert // 32 bits on mips
-	info.Linked = st.Nlink > 1 && !info.IsDir()
+	info.Links = uint64(st.Nlink)                                //nolint:unconvert // 32 bits on arm64
 	switch info.Type {
 	case tarfile.TypeFile:
 		info.Size = st.Size
@@ -85,6 +85,9 @@ func (f Format) IsDeviceWhiteout(e *layer.Entry) bool {
 
 // IsDir reports whether the inode is a directory.
 func (i *Info) IsDir() bool { return i.Type == tarfile.TypeDir }
+
+// IsLinked reports whether the inode has other names.
+func (i *Info) IsLinked() bool { return i.Links > 1 && !i.IsDir() }
 
 // CheckReadable refuses a format whose xattrs the kernel hides from the caller:
 // opaque directories would silently pass for ordinary ones.

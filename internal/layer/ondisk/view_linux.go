@@ -2,9 +2,9 @@ package ondisk
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"unsafe"
@@ -40,6 +40,8 @@ type File struct {
 	Info
 	parts []place // of a directory: those that are merged
 	data  place   // of a regular file
+	// noData says why a metacopy file's data was not found, for those who need it.
+	noData error
 }
 
 // IsDir reports whether there is a file and it is a directory.
@@ -166,7 +168,8 @@ func (v *View) lookup(parts []place, name string) (found *File, _ error) {
 		case file.Kind == layer.Whiteout, !file.IsDir() && found != nil:
 			return found, nil
 		case !file.IsDir():
-			return file, v.findData(file, p, parts[i+1:], name)
+			v.findData(file, p, parts[i+1:], name)
+			return file, nil
 		case v.unreadable != nil && i < len(parts)-1:
 			return nil, v.unreadable
 		}
@@ -186,15 +189,14 @@ func (v *View) lookup(parts []place, name string) (found *File, _ error) {
 	return found, nil
 }
 
-func (v *View) findData(file *File, p place, below []place, name string) error {
+func (v *View) findData(file *File, p place, below []place, name string) {
 	if !file.Marks.Metacopy || file.Type != tarfile.TypeFile {
-		return nil
+		return
 	}
-	source, err := v.follow(file, p, below, name)
-	if err == nil {
-		file.data = source.data
+	var source *File
+	if source, file.noData = v.follow(file, p, below, name); file.noData == nil {
+		file.data, file.noData = source.data, source.noData
 	}
-	return err
 }
 
 // follow finds what a renamed directory or a metacopy file at p continues in.
@@ -240,45 +242,55 @@ func directoryOf(parts []place) *File {
 	return &File{Info: Info{Entry: layer.Entry{Type: tarfile.TypeDir}}, parts: parts}
 }
 
-// Names returns, sorted, every name that may be visible in dir.
-func (v *View) Names(dir *File) ([]string, error) {
-	if !dir.IsDir() {
-		return nil, nil
-	}
-	var all []string
-	for _, part := range dir.parts {
-		err := v.at(part, func(inode dirfd.Inode) error {
-			fd, err := dirfd.OpenQuietly(inode.FD, inode.Name, unix.O_DIRECTORY)
-			if err != nil {
-				return err
-			}
-			defer unix.Close(fd)
-			names, err := dirfd.List(fd)
-			all = append(all, names...)
-			return err
-		})
-		if err != nil {
-			return nil, v.blame(part, err)
-		}
-	}
-	slices.Sort(all)
-	return slices.Compact(all), nil
-}
-
 // Each calls visit for what is visible in dir, in order of name.
 func (v *View) Each(dir *File, visit func(name string, file *File) error) error {
-	names, err := v.Names(dir)
-	for i := 0; i < len(names) && err == nil; i++ {
-		var file *File
-		if file, err = v.Lookup(dir, names[i]); err == nil && file != nil {
-			err = visit(names[i], file)
+	if !dir.IsDir() {
+		return nil
+	}
+	// Looking for each name from the top would take time quadratic in the layers.
+	firstPart := map[string]int{}
+	for i, part := range slices.Backward(dir.parts) {
+		names, err := v.list(part)
+		if err != nil {
+			return v.blame(part, err)
+		}
+		for _, name := range names {
+			if v.format == AUFS {
+				name = strings.TrimPrefix(name, layer.WhiteoutPrefix)
+			}
+			firstPart[name] = i
 		}
 	}
-	return err
+	for _, name := range slices.Sorted(maps.Keys(firstPart)) {
+		file, err := v.LookupPath(directoryOf(dir.parts[firstPart[name]:]), name)
+		if err == nil && file != nil {
+			err = visit(name, file)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (v *View) list(dir place) (names []string, err error) {
+	err = v.at(dir, func(inode dirfd.Inode) error {
+		fd, err := dirfd.OpenQuietly(inode.FD, inode.Name, unix.O_DIRECTORY)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		names, err = dirfd.List(fd)
+		return err
+	})
+	return names, err
 }
 
 // OpenData opens a regular file's contents.
 func (v *View) OpenData(file *File) (fd int, err error) {
+	if file.noData != nil {
+		return -1, file.noData
+	}
 	err = v.at(file.data, func(inode dirfd.Inode) error {
 		fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0)
 		return err
@@ -287,27 +299,4 @@ func (v *View) OpenData(file *File) (fd int, err error) {
 		return -1, v.blame(file.data, err)
 	}
 	return fd, nil
-}
-
-// HardLinks walks all of root and returns the sorted names of each inode that
-// has several. It passes over directories that the caller may not read.
-func (v *View) HardLinks(ctx context.Context, root *File) (map[Identity][]string, error) {
-	links := map[Identity][]string{}
-	var walk func(path string, dir *File) error
-	walk = func(path string, dir *File) error {
-		err := v.Each(dir, func(name string, file *File) error {
-			if file.IsDir() {
-				return walk(layer.Join(path, name), file)
-			}
-			if file.Linked {
-				links[file.Identity] = append(links[file.Identity], layer.Join(path, name))
-			}
-			return ctx.Err()
-		})
-		if errors.Is(err, unix.EACCES) {
-			return nil
-		}
-		return err
-	}
-	return links, walk("", root)
 }

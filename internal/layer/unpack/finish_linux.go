@@ -172,10 +172,10 @@ func (u *Unpacker) dirAttrs(n *node, hidden bool) (*layer.Attrs, error) {
 		u.guessed = u.guessed || u.blind() && n != u.root
 	}
 	attrs := layer.Attrs{Mode: 0o755, ModTime: time.Unix(0, 0)}
-	switch {
-	case n == u.root && d.existed:
-		return nil, nil
-	case n == u.root && u.opts.IDs.IsIdentity(): // no entry asked for it, so it is the caller's
+	if n == u.root && u.opts.IDs.IsIdentity() { // nothing asks for another owner than the caller
+		if d.existed {
+			return nil, nil
+		}
 		attrs.UID, attrs.GID = uint32(u.euid), uint32(os.Getegid())
 		return &attrs, nil
 	}

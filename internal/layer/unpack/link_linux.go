@@ -105,21 +105,20 @@ func (u *Unpacker) borrow(n *node, lower *ondisk.File) error {
 	if u.flat() {
 		return nil
 	}
-	if err := u.copyUp(n, lower); err != nil || !lower.Linked {
+	if err := u.copyUp(n, lower); err != nil || !lower.IsLinked() {
 		return err
 	}
 	if u.lowerLinks == nil {
 		var err error
-		if u.lowerLinks, err = u.lowers.HardLinks(u.ctx, u.root.more.below); err != nil {
+		if u.lowerLinks, err = u.lowers.FindHardLinks(u.ctx, u.root.more.below); err != nil {
 			return err
 		}
 	}
-	for _, path := range u.lowerLinks[lower.Identity] {
-		if err := u.borrowName(n, path); err != nil {
-			return err
-		}
+	paths, err := u.lowerLinks.Of(&lower.Info)
+	for i := 0; i < len(paths) && err == nil; i++ {
+		err = u.borrowName(n, paths[i])
 	}
-	return nil
+	return err
 }
 
 func (u *Unpacker) copyUp(n *node, lower *ondisk.File) error {

@@ -17,10 +17,10 @@ import (
 // with a whiteout for every name.
 func (u *Unpacker) spreadRootMarker() error {
 	root := u.root.more
-	names, err := u.lowers.Names(root.below)
-	for i := 0; i < len(names) && err == nil; i++ {
-		_, err = u.child(u.root, names[i])
-	}
+	err := u.lowers.Each(root.below, func(name string, _ *ondisk.File) error {
+		_, err := u.child(u.root, name)
+		return err
+	})
 	for _, n := range root.children {
 		n.deleted = true
 	}

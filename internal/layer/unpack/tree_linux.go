@@ -185,6 +185,7 @@ func (u *Unpacker) symlinkAt(n *node, why purpose) (string, error) {
 	if why == forEntry && n.hidden() {
 		return "", nil
 	}
+	u.guessed = u.guessed || u.blind() // that it is no symlink, even if it is listed later
 	lower, err := u.below(n)
 	if err != nil || lower == nil || lower.Type != tarfile.TypeSymlink {
 		return "", err

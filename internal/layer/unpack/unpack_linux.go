@@ -20,7 +20,7 @@ type Unpacker struct {
 	opts       Options
 	euid       int
 	lowers     *ondisk.View
-	lowerLinks map[ondisk.Identity][]string // nil until needed
+	lowerLinks *ondisk.HardLinks // nil until needed
 	root       *node
 	rootBefore layer.Attrs
 	index      layer.Index

@@ -3,6 +3,7 @@ package upper
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -87,14 +88,14 @@ func (w *Walker) visitOtherNames() error {
 		return err
 	}
 	if root.Marks.Origin {
-		return blame(w.firstName[w.lowerLinks[0]], errIndexed)
+		return blame(w.firstName[w.lowerLinks[0].Identity], errIndexed)
 	}
-	links, err := w.view.HardLinks(w.ctx, root)
-	for _, identity := range w.lowerLinks {
-		for _, path := range links[identity] {
-			if err == nil {
-				err = blame(path, w.visitUnchanged(path))
-			}
+	links, err := w.view.FindHardLinks(w.ctx, root)
+	for i := 0; i < len(w.lowerLinks) && err == nil; i++ {
+		var paths []string
+		paths, err = links.Of(w.lowerLinks[i])
+		for j := 0; j < len(paths) && err == nil; j++ {
+			err = blame(paths[j], w.visitUnchanged(paths[j]))
 		}
 	}
 	return err
@@ -135,28 +136,29 @@ func (w *Walker) checkIndex() error {
 	if err != nil {
 		return err
 	}
-	links, err := w.view.HardLinks(w.ctx, root)
-	if err != nil {
+	links, err := w.view.FindHardLinks(w.ctx, root)
+	if err := cmp.Or(err, links.Unread); err != nil {
 		return err
 	}
-	var exposed []string
-	for identity, paths := range links {
-		var shown []string
+	// The index goes by inode alone, and layers may share inodes.
+	covered, shown := map[ondisk.Identity]bool{}, map[string]ondisk.Identity{}
+	for identity, paths := range links.Names {
+		inode := ondisk.Identity{Dev: identity.Dev, Ino: identity.Ino}
 		for _, path := range paths {
-			file, err := w.merged.find(path)
-			if err != nil {
+			switch file, err := w.merged.find(path); {
+			case err != nil:
 				return err
+			case file != nil && file.Identity == identity:
+				shown[path] = inode
+			default:
+				covered[inode] = true
 			}
-			if file != nil && file.Identity == identity {
-				shown = append(shown, path)
-			}
-		}
-		if len(shown) < len(paths) {
-			exposed = append(exposed, shown...)
 		}
 	}
-	if len(exposed) > 0 {
-		return blame(slices.Min(exposed), errIndexed)
+	for _, path := range slices.Sorted(maps.Keys(shown)) {
+		if covered[shown[path]] {
+			return blame(path, errIndexed)
+		}
 	}
 	return nil
 }

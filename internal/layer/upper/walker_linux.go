@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"strings"
 
@@ -53,7 +54,7 @@ type Walker struct {
 	firstName map[ondisk.Identity]string // of each inode that has several
 	// lowerLinks are those among them that a rename brought from a lower layer,
 	// and lowerNames the names under which they have been visited.
-	lowerLinks []ondisk.Identity
+	lowerLinks []*ondisk.Info
 	lowerNames map[string]bool
 }
 
@@ -137,11 +138,10 @@ func (w *Walker) walkEntry(path string, inode dirfd.Inode, st *unix.Stat_t, opaq
 	defer func() { err = errors.Join(err, opened.close()) }()
 	info := &opened.info
 	switch {
-	case path == "" && info.Marks.Origin:
-		if err := w.checkIndex(); err != nil {
+	case path == "":
+		if err := w.checkRoot(info); err != nil {
 			return err
 		}
-	case path == "":
 	case info.IsDir() && info.Marks.Redirect != "" && !info.Marks.Opaque,
 		info.Type == tarfile.TypeFile && info.Marks.Metacopy:
 		return w.walkResolved(path)
@@ -150,6 +150,20 @@ func (w *Walker) walkEntry(path string, inode dirfd.Inode, st *unix.Stat_t, opaq
 		return err
 	}
 	return w.walkChildren(path, opened.fd, opaque || info.Marks.Opaque)
+}
+
+// checkRoot reads the traces that mounting leaves on an upper directory's root.
+func (w *Walker) checkRoot(root *ondisk.Info) error {
+	if root.Marks.Origin {
+		return w.checkIndex()
+	}
+	other := map[ondisk.Format]ondisk.Format{ondisk.Overlay: ondisk.OverlayUser, ondisk.OverlayUser: ondisk.Overlay}[w.opts.Format]
+	for _, x := range root.Xattrs {
+		if other != 0 && !root.Marks.Any && (x.Name == other.Xattr("uuid") || x.Name == other.Xattr("impure")) {
+			return fmt.Errorf("%w: the root's %s shows that the directory has the other overlay format", fs.ErrInvalid, x.Name)
+		}
+	}
+	return nil
 }
 
 func (w *Walker) walkChildren(path string, dir int, opaque bool) error {
@@ -190,13 +204,13 @@ func (w *Walker) emit(path string, info *ondisk.Info, data int, source *dirfd.In
 			return fmt.Errorf("xattr %q: %w", x.Name, x.Err)
 		}
 	}
-	if !info.Linked {
+	if !info.IsLinked() {
 		return w.visit(item)
 	}
 	first, seen := w.firstName[info.Identity]
 	if item.Lower {
 		if w.lowerNames[path] = true; !seen {
-			w.lowerLinks = append(w.lowerLinks, info.Identity)
+			w.lowerLinks = append(w.lowerLinks, &ondisk.Info{Identity: info.Identity, Links: info.Links})
 		}
 	}
 	if !seen {

@@ -1,0 +1,49 @@
+package ondisk
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+)
+
+// HardLinks knows the visible names of each inode that has several.
+type HardLinks struct {
+	Names map[Identity][]string
+	// Unread says why a directory, which may hold further names, was passed over.
+	Unread error
+}
+
+// FindHardLinks walks all of root.
+func (v *View) FindHardLinks(ctx context.Context, root *File) (*HardLinks, error) {
+	links := &HardLinks{Names: map[Identity][]string{}}
+	var walk func(path string, dir *File) error
+	walk = func(path string, dir *File) error {
+		err := v.Each(dir, func(name string, file *File) error {
+			if file.IsDir() {
+				return walk(layer.Join(path, name), file)
+			}
+			if file.IsLinked() {
+				links.Names[file.Identity] = append(links.Names[file.Identity], layer.Join(path, name))
+			}
+			return ctx.Err()
+		})
+		if errors.Is(err, unix.EACCES) {
+			links.Unread, err = err, nil
+		}
+		return err
+	}
+	return links, walk("", root)
+}
+
+// Of returns all of an inode's visible names, or an error if some may be unknown.
+func (l *HardLinks) Of(inode *Info) ([]string, error) {
+	names := l.Names[inode.Identity]
+	if l.Unread != nil && uint64(len(names)) < inode.Links {
+		return nil, fmt.Errorf("looking for the file's other names: %w", l.Unread)
+	}
+	return names, nil
+}
