@@ -83,8 +83,8 @@ func NewManager(opts ManagerOptions) *Manager {
 //
 // The error matches [ErrMismatch] if target is held for a stack with another
 // Key, or has a mount that s.Verify rejects; Get never mounts on top of one. A
-// mount that was removed from outside is made again. A panic in s is returned
-// as an error.
+// mount that was removed from outside is made again; for one that is only hidden
+// or moved the error matches EBUSY. A panic in s is returned as an error.
 func (m *Manager) Get(ctx context.Context, target string, s Stack) error {
 	if err := ctx.Err(); err != nil {
 		return newError("mount", target, err)
@@ -96,8 +96,9 @@ func (m *Manager) Get(ctx context.Context, target string, s Stack) error {
 // fails the reference is still held, and Put can be called again.
 //
 // Put removes no mount but its own. If that has been removed from outside, Put
-// succeeds; if another covers it, the error matches EBUSY. For a target that is
-// neither held nor mounted it matches procmounts.ErrNotMounted.
+// succeeds; if another mount covers it or one of its parents, or it has been
+// moved, the error matches EBUSY. For a target that is neither held nor mounted
+// it matches procmounts.ErrNotMounted.
 func (m *Manager) Put(ctx context.Context, target string) error {
 	return m.withTurn(ctx, "unmount", target, func(e *entry) error { return m.put(ctx, e) })
 }
@@ -110,7 +111,8 @@ func (m *Manager) Wait(ctx context.Context, target string) error {
 
 // Cleanup unmounts, in parallel, all that the mount table shows at or under dir,
 // whoever mounted it, and forgets the references to it. It goes on past failures
-// and returns them all. It does not stop a concurrent Get from mounting anew.
+// and returns them all. A held mount that is hidden from above dir, or has moved
+// out of it, is such a failure. It does not stop a concurrent Get from mounting anew.
 func (m *Manager) Cleanup(ctx context.Context, dir string) error {
 	if !m.beginCall() {
 		return newError("clean up", dir, ErrClosed)

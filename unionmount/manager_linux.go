@@ -57,19 +57,26 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	if err != nil {
 		return m.failed(e, start, newError("mount", e.path, err))
 	}
-	if e.stack != nil && e.owns(ctx, top) {
+	if e.stack != nil && e.owns(ctx, e.path, top) {
 		e.refs++
 		return nil
 	}
 	adopting := top.IsRoot
 	if adopting {
-		err = recovering(e.path, func() error { return s.Verify(ctx, e.path) })
-	} else {
-		m.gone(e, start)
-		top, err = m.mountStack(ctx, e.path, s)
+		if err := recovering(e.path, func() error { return s.Verify(ctx, e.path) }); err != nil {
+			return m.failed(e, start, err)
+		}
 	}
-	if err != nil {
-		return m.failed(e, start, err)
+	if !e.owns(ctx, e.path, top) { // a failed Put may have adopted it
+		if err := e.checkGone(ctx); err != nil {
+			return m.failed(e, start, newError("mount", e.path, err))
+		}
+	}
+	if !adopting {
+		m.gone(e, start)
+		if top, err = m.mountStack(ctx, e.path, s); err != nil {
+			return m.failed(e, start, err)
+		}
 	}
 	if adopting && e.refs == 0 {
 		e.refs = 1 // the survivor's
@@ -113,8 +120,8 @@ func recovering(path string, call func() error) (err error) {
 	return call()
 }
 
-// owns reports whether top is the mount that e was given.
-func (e *entry) owns(ctx context.Context, top mountid.Point) bool {
+// owns reports whether top, at path, is the mount that e was given.
+func (e *entry) owns(ctx context.Context, path string, top mountid.Point) bool {
 	if !e.mount.IsRoot || !top.SameMount(e.mount) {
 		return false
 	}
@@ -123,7 +130,7 @@ func (e *entry) owns(ctx context.Context, top mountid.Point) bool {
 	if top.Unique || top.Ino > 2 || e.stack == nil {
 		return true
 	}
-	return !errors.Is(recovering(e.path, func() error { return e.stack.Verify(ctx, e.path) }), ErrMismatch)
+	return !errors.Is(recovering(path, func() error { return e.stack.Verify(ctx, path) }), ErrMismatch)
 }
 
 func (m *Manager) put(ctx context.Context, e *entry) error {
@@ -143,11 +150,10 @@ func (m *Manager) put(ctx context.Context, e *entry) error {
 		e.refs, e.mount = 1, top
 		m.observe(Event{Kind: Mounted, Target: e.path, Duration: time.Since(start), Adopted: true})
 	}
-	switch {
-	case e.owns(ctx, top):
+	if e.owns(ctx, e.path, top) {
 		err = m.unmountOwn(ctx, e, top, start)
-	case top.IsRoot && e.mount.IsRoot && isBeneath(e.path, e.mount):
-		err = newError("unmount", e.path, errCovered)
+	} else if err = e.checkGone(ctx); err != nil {
+		err = newError("unmount", e.path, err)
 	}
 	if err != nil {
 		return m.failed(e, start, err)
@@ -216,16 +222,27 @@ func (m *Manager) cleanup(ctx context.Context, dir string) error {
 	if err != nil {
 		return newError("clean up", dir, err)
 	}
+	held := slices.Collect(maps.Keys(known))
 	for _, path := range mounted {
 		delete(known, path)
 	}
-	return inParallel(append(slices.Collect(maps.Keys(known)), mounted...), func(path string) error {
+	err = m.inTurns(ctx, append(slices.Collect(maps.Keys(known)), mounted...), m.removeTop)
+	if err != nil && ctx.Err() != nil {
+		return err
+	}
+	// Only now has all that may have covered a held mount had its turn.
+	return errors.Join(err, m.inTurns(ctx, held, m.forgetUnlessHidden))
+}
+
+// inTurns does work for each of paths, which are in an order fit for unmounting.
+func (m *Manager) inTurns(ctx context.Context, paths []string, work func(context.Context, *entry) error) error {
+	return inParallel(paths, func(path string) error {
 		e, err := m.takeTurn(ctx, path)
 		if err != nil {
 			return newError("unmount", path, err)
 		}
 		defer m.endTurn(e)
-		return m.removeTop(ctx, e)
+		return work(ctx, e)
 	})
 }
 
@@ -247,9 +264,29 @@ func (m *Manager) removeTop(ctx context.Context, e *entry) error {
 	if err := unmountTop(ctx, e.path, m.opts.Unmount); err != nil {
 		return m.failed(e, start, err)
 	}
-	if top, err := m.topMount(ctx, e.path); err == nil && !top.IsRoot {
+	if top, err := m.topMount(ctx, e.path); err == nil && !top.IsRoot && e.checkGone(ctx) == nil {
 		m.forget(e, start)
 	}
+	return nil
+}
+
+// forgetUnlessHidden deals with a target that is still held although it shows no mount.
+func (m *Manager) forgetUnlessHidden(ctx context.Context, e *entry) error {
+	if e.refs == 0 {
+		return nil
+	}
+	start := time.Now()
+	top, err := m.topMount(ctx, e.path)
+	if top.IsRoot { // its failure has been reported, or a Get has mounted anew
+		return nil
+	}
+	if err == nil {
+		err = e.checkGone(ctx)
+	}
+	if err != nil {
+		return m.failed(e, start, newError("unmount", e.path, err))
+	}
+	m.forget(e, start)
 	return nil
 }
 

@@ -169,7 +169,8 @@ func fateOf(path string, was mountid.Point) (left, covered bool) {
 	if err != nil || now.SameMount(was) {
 		return false, false
 	}
-	covered = now.IsRoot && isBeneath(path, was)
+	_, err = was.Magic()
+	covered = err == nil || !errors.Is(err, unix.ENOENT) && now.IsRoot && isBeneath(path, was)
 	return !covered, covered
 }
 
@@ -181,10 +182,7 @@ func isBeneath(path string, was mountid.Point) bool {
 	}
 	path, _ = mountid.Resolve(path)
 	stack := slices.DeleteFunc(mounts, func(m *procmounts.Info) bool { return m.Mountpoint != path })
-	return len(stack) > 1 && slices.ContainsFunc(stack[1:], func(m *procmounts.Info) bool {
-		// On btrfs a file's device is not the one in the table.
-		return was.Dev == 0 || m.FSType == "btrfs" || was.Dev == unix.Mkdev(uint32(m.Major), uint32(m.Minor))
-	})
+	return len(stack) > 1 && slices.ContainsFunc(stack[1:], func(m *procmounts.Info) bool { return mayHaveDevice(m, was.Dev) })
 }
 
 // unmountSubmounts removes all that is mounted within the topmost mount at path,
