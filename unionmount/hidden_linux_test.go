@@ -61,3 +61,19 @@ func TestCleanupOfAHiddenMount(t *testing.T) {
 	h.assertEvents("mounted failed unmounted")
 	h.assertIdle()
 }
+
+func TestNoUnmountThroughASymlinkInACoveringMount(t *testing.T) {
+	h := newHarness(t, ManagerOptions{Unmount: noRetry})
+	outside := h.dir + "/outside"
+	tmpfs(t, "outside", outside+"/shm")
+	tmpfs(t, "hidden", h.target+"/dev/shm")
+	tmpfs(t, "cover", h.target)
+	assert.NilError(t, os.Symlink(outside, h.target+"/dev"))
+	keepBusy(t, h.target)
+
+	assert.ErrorIs(t, h.Cleanup(t.Context(), h.target), unix.EBUSY)
+	assertMounts(t, outside, "outside")
+	assert.ErrorIs(t, Unmount(t.Context(), h.target, UnmountOptions{Timeout: -1, Recursive: true}), unix.EBUSY)
+	assertMounts(t, outside, "outside")
+	assertMounts(t, h.target, "cover", "hidden")
+}

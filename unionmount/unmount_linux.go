@@ -105,13 +105,22 @@ func unmountEach(ctx context.Context, paths []string, opts UnmountOptions) error
 	return inParallel(paths, func(path string) error { return unmountTop(ctx, path, opts) })
 }
 
-// unmountTop removes the topmost mount at path, if there is one.
+// unmountTop removes the topmost mount at a symlink-free path, if there is one.
 func unmountTop(ctx context.Context, path string, opts UnmountOptions) error {
 	top, err := patiently(ctx, opts, topMount, path)
 	if err != nil {
 		return newError("unmount", path, err)
 	}
 	if !top.IsRoot {
+		return nil
+	}
+	// If a mount that hides the listed one could not be removed, the path runs
+	// through that one's files, and a symlink there can lead anywhere.
+	resolved, err := patiently(ctx, opts, mountid.Resolve, path)
+	if err != nil && !mountid.IsMissing(err) {
+		return newError("unmount", path, err)
+	}
+	if resolved != path {
 		return nil
 	}
 	return unmountOne(ctx, path, top, opts)
