@@ -89,3 +89,10 @@ func TestOnlyOverlayIsDeferred(t *testing.T) {
 	keepBusy(t, h.target)
 	assert.ErrorContains(t, h.put(), "busy")
 }
+
+func TestDeferredPutDoesNotAskAStalledServer(t *testing.T) {
+	h := newHarness(t, ManagerOptions{MaxDeferred: 1})
+	testenv.StalledFUSE(t, h.target, 0)
+	assert.NilError(t, h.put())
+	h.assertIdle()
+}

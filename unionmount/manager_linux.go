@@ -173,7 +173,7 @@ func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountid.Point, s
 		return unmountOne(ctx, e.path, top, opts)
 	}
 	// The kernel tears a filesystem down in whoever lets go of it last.
-	holder, ok := holdOverlay(e.path)
+	holder, ok := holdOverlay(e.path, top)
 	if !ok {
 		return unmountOne(ctx, e.path, top, opts)
 	}
@@ -196,18 +196,22 @@ func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountid.Point, s
 	return nil
 }
 
-// holdOverlay opens path if it is an overlay.
-func holdOverlay(path string) (fd int, ok bool) {
-	fd, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err != nil {
+// holdOverlay opens path if top, its mount, is an overlay.
+func holdOverlay(path string, top mountid.Point) (fd int, ok bool) {
+	if !isOverlay(path, top) {
 		return -1, false
+	}
+	fd, err := unix.Open(path, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	return fd, err == nil
+}
+
+// isOverlay does not wait for the server of a FUSE or NFS mount.
+func isOverlay(path string, top mountid.Point) bool {
+	if magic, err := top.Magic(); err == nil {
+		return magic == unix.OVERLAYFS_SUPER_MAGIC
 	}
 	var st unix.Statfs_t
-	if unix.Fstatfs(fd, &st) != nil || st.Type != unix.OVERLAYFS_SUPER_MAGIC {
-		unix.Close(fd)
-		return -1, false
-	}
-	return fd, true
+	return !mountid.StatfsMayWait(top.Dev) && unix.Statfs(path, &st) == nil && st.Type == unix.OVERLAYFS_SUPER_MAGIC
 }
 
 func (m *Manager) cleanup(ctx context.Context, dir string) error {

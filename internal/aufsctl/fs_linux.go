@@ -12,6 +12,7 @@ import (
 	pkgerrors "github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/mountid"
 	"github.com/unionkit/unionkit/internal/octal"
 	"github.com/unionkit/unionkit/procmounts"
 )
@@ -59,12 +60,7 @@ func InKernel() bool {
 
 // IsAUFS reports whether the mount at path, on the device dev, is an aufs.
 func IsAUFS(path string, dev uint64) bool {
-	if !InKernel() {
-		return false
-	}
-	// statfs would wait for the server of a FUSE or NFS mount. Those register
-	// a backing device under their number, and aufs does not.
-	if unix.Access(fmt.Sprintf("/sys/class/bdi/%d:%d", unix.Major(dev), unix.Minor(dev)), unix.F_OK) == nil {
+	if !InKernel() || mountid.StatfsMayWait(dev) {
 		return false
 	}
 	var st unix.Statfs_t

@@ -2,6 +2,7 @@ package mountid
 
 import (
 	"errors"
+	"fmt"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -30,4 +31,11 @@ func (p Point) Magic() (uint64, error) {
 		return 0, errno
 	}
 	return answer.magic, nil
+}
+
+// StatfsMayWait reports whether statfs on the device dev may wait for a server.
+// FUSE and NFS register a backing device under their number; aufs and overlay
+// do not.
+func StatfsMayWait(dev uint64) bool {
+	return unix.Access(fmt.Sprintf("/sys/class/bdi/%d:%d", unix.Major(dev), unix.Minor(dev)), unix.F_OK) == nil
 }
