@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/fscontext"
+	"github.com/unionkit/unionkit/internal/mountid"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -147,10 +148,10 @@ func (m *mounter) unmount() error {
 func (m *mounter) mountByAnyRoute() error {
 	if !m.noSingleCall && m.mayFitPage() {
 		call, err := m.call(m.source, m.target)
-		if err == nil {
+		if err == nil && m.fitsTable(call.Data) {
 			return m.withKernelMessage(call.Do())
 		}
-		if !errors.Is(err, unionmount.ErrDataTooLong) {
+		if err != nil && !errors.Is(err, unionmount.ErrDataTooLong) {
 			return err
 		}
 	}
@@ -168,6 +169,13 @@ func (m *mounter) mountByAnyRoute() error {
 func (m *mounter) mayFitPage() bool {
 	tooLong := func(dir directory) bool { return len(dir.name) >= unix.PathMax }
 	return m.nameBytes() < os.Getpagesize() && !slices.ContainsFunc(m.dirs, tooLong)
+}
+
+// fitsTable can be false only for pages of 16 KiB and more.
+func (m *mounter) fitsTable(data string) bool {
+	widest := len(data) * widestEscape
+	budget := m.tableBudget(widest)
+	return widest <= budget || tableWidth(data) <= budget
 }
 
 // withKernelMessage adds to an EINVAL from mount(2), which explains itself only
@@ -192,17 +200,23 @@ func (m *mounter) withKernelMessage(err error) error {
 // checkGranted notices what the kernel takes away with no more than a line in
 // its log.
 func (m *mounter) checkGranted() error {
-	s := m.stack
+	s, target := m.stack, m.target
+	// A descriptor's name leads to the directory beneath the new mount.
+	if within(target, "/proc") || within(target, "/dev/fd") {
+		if resolved, err := mountid.Resolve(target); err == nil {
+			target = resolved
+		}
+	}
 	if !s.ReadOnly {
 		var st unix.Statfs_t
-		if err := unix.Statfs(m.target, &st); err == nil && st.Flags&unix.ST_RDONLY != 0 {
+		if err := unix.Statfs(target, &st); err == nil && st.Flags&unix.ST_RDONLY != 0 {
 			return pkgerrors.Wrapf(ErrDowngraded, "read-only, since the kernel could not write in %s", s.Work)
 		}
 	}
 	if !s.Index && !s.Metacopy && s.RedirectDir == RedirectOff && !slices.Contains(s.Options, "nfs_export=on") {
 		return nil
 	}
-	info, err := procmounts.Lookup(m.target)
+	info, err := procmounts.Lookup(target)
 	if err != nil {
 		return err
 	}

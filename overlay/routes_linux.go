@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/fscontext"
+	"github.com/unionkit/unionkit/internal/mountid"
 	"github.com/unionkit/unionkit/internal/threaddir"
 )
 
@@ -84,7 +85,7 @@ func (m *mounter) configure(filesystem fscontext.Context) error {
 }
 
 func (m *mounter) addDirectories(filesystem fscontext.Context) error {
-	aliased, err := m.shorten(m.lineBudget(m.target), m.widthInTable, descriptorPath)
+	aliased, err := m.shorten(m.tableBudget, m.widthInTable, descriptorPath)
 	if err != nil {
 		return err
 	}
@@ -156,7 +157,7 @@ func (m *mounter) mountByShortNames() error {
 	const syntax = len(`context="",,lowerdir=,upperdir=,workdir=` + "\x00")
 	page := cmp.Or(m.stack.PageSize, os.Getpagesize())
 	budget := page - syntax - len(m.stack.Label) - len(m.options)
-	budget = min(budget, m.lineBudget(m.target)/widestEscape)
+	budget = min(budget, m.tableBudget(budget*widestEscape)/widestEscape)
 	width := func(dir directory) int {
 		if len(dir.name) >= unix.PathMax {
 			return budget + 1
@@ -168,7 +169,7 @@ func (m *mounter) mountByShortNames() error {
 	}
 	short := *m.spec
 	var err error
-	if short.dirs, err = m.shorten(budget, width, strconv.Itoa); err != nil {
+	if short.dirs, err = m.shorten(func(int) int { return budget }, width, strconv.Itoa); err != nil {
 		return err
 	}
 	call, err := short.call(m.source, m.target)
@@ -178,14 +179,28 @@ func (m *mounter) mountByShortNames() error {
 	return threaddir.Run(descriptorDir, call.Do)
 }
 
+// tableBudget is lineBudget for the target as the table will show it, with its
+// symlinks resolved. That is looked up only if need is large enough to care.
+func (m *mounter) tableBudget(need int) int {
+	budget := m.lineBudget(m.target)
+	if need <= budget-unix.PathMax*widestEscape {
+		return budget
+	}
+	if resolved, err := mountid.Resolve(m.target); err == nil {
+		return min(budget, m.lineBudget(resolved))
+	}
+	return budget
+}
+
 // shorten returns m.dirs with names replaced by aliases of descriptors until
-// their widths add up to no more than budget, or none is left. It starts at the
-// bottom, since Upper and the top layers say most about a mount.
-func (m *mounter) shorten(budget int, width func(directory) int, alias func(fd int) string) ([]directory, error) {
+// their widths add up to no more than their budget, or none is left. It starts at
+// the bottom, since Upper and the top layers say most about a mount.
+func (m *mounter) shorten(budgetFor func(total int) int, width func(directory) int, alias func(fd int) string) ([]directory, error) {
 	total := 0
 	for _, dir := range m.dirs {
 		total += width(dir)
 	}
+	budget := budgetFor(total)
 	if total <= budget {
 		return m.dirs, nil
 	}
