@@ -1,7 +1,10 @@
 package overlay
 
 import (
+	"crypto/sha256"
+	"encoding/binary"
 	"errors"
+	"fmt"
 	"io/fs"
 	"strconv"
 	"strings"
@@ -26,6 +29,49 @@ func (p *spec) dropAliases(covered string) error {
 	}
 	p.dirs = dropRepeats(p.dirs, func(dir directory) identity { return dir.id })
 	return nil
+}
+
+const dataSeparator = "+"
+
+// dataDigest returns the end of the source of a stack with data-only lowers: a
+// digest of their identities, about which a mount can be asked nothing. It leaves
+// out those that the mount on target covers.
+func (p *spec) dataDigest(target string) string {
+	if len(p.stack.DataLowers) == 0 {
+		return ""
+	}
+	var text []byte
+	for _, dir := range p.dirs {
+		if dir.role == roleData && !within(dir.name, target) {
+			id, _ := identifyPath(dir.name) // the caller meets a failure again, and names it
+			text = fmt.Appendf(text, "%d:%d\x00", id.dev, id.ino)
+		}
+	}
+	digest := sha256.Sum256(text)
+	return fmt.Sprintf("%s%x", dataSeparator, digest[:8])
+}
+
+// listedInode returns the inode number with which dir lists ".", or 0 if it does
+// not or cannot be read.
+func listedInode(dir int) uint64 {
+	fd, err := unix.Openat(dir, ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0
+	}
+	defer unix.Close(fd)
+	var buf [4096]byte
+	for {
+		n, err := unix.Getdents(fd, buf[:])
+		if err != nil || n == 0 {
+			return 0
+		}
+		// Each record is a struct linux_dirent64.
+		for records := buf[:n]; len(records) > 0; records = records[binary.NativeEndian.Uint16(records[16:]):] {
+			if unix.ByteSliceToString(records[19:]) == "." {
+				return binary.NativeEndian.Uint64(records)
+			}
+		}
+	}
 }
 
 // identifyPath returns the identity of the directory at a path of any length.

@@ -47,7 +47,7 @@ func mount(ctx context.Context, s Stack, target string, limits restrictions) err
 	if p.stack.PageSize > os.Getpagesize() {
 		p.stack.PageSize = 0
 	}
-	m := &mounter{spec: p, restrictions: limits, source: p.source(), target: target}
+	m := &mounter{spec: p, restrictions: limits, source: p.source() + p.dataDigest(target), target: target}
 	defer m.close()
 	if err := m.inspectWork(); err != nil {
 		return err

@@ -126,7 +126,10 @@ func (s Stack) Mount(ctx context.Context, target string) error {
 // with other spellings of the paths, passes only if the table gives the absolute
 // path of every directory. A layer that has been deleted does not pass, even if
 // another has taken its name. But a path that has been made to lead elsewhere, by
-// a rename or a symlink, is noticed only for the top directory.
+// a rename or a symlink, is noticed only for the top directory (Upper, or else the
+// first lower) and for the data-only lowers of a mount that Mount made. The top
+// directory is known by its inode number alone, and not at all if the target
+// covers it or the caller may not read it.
 func (s Stack) Verify(ctx context.Context, target string) error {
 	return verify(ctx, s, target)
 }

@@ -30,6 +30,10 @@ func verify(ctx context.Context, s Stack, target string) error {
 		return err
 	}
 	source := p.source() // of the paths as they are spelled
+	sameData := true
+	if paths, data, found := strings.Cut(info.Source, dataSeparator); found && strings.HasPrefix(paths, sourcePrefix) {
+		info.Source, sameData = paths, dataSeparator+data == p.dataDigest(absolute)
+	}
 	err = p.dropAliases(absolute)
 	if s.FUSEProgram != "" {
 		source = p.source()
@@ -38,7 +42,10 @@ func verify(ctx context.Context, s Stack, target string) error {
 		if difference := p.compare(info, source); difference != "" {
 			return newError("verify", target, pkgerrors.Wrap(unionmount.ErrMismatch, difference))
 		}
-		err = p.checkStillThere(target)
+		err = errReplaced
+		if sameData {
+			err = p.checkStillThere(target)
+		}
 	}
 	switch {
 	case mountid.IsMissing(err), errors.Is(err, unix.ENOTCONN), errors.Is(err, errReplaced):
@@ -49,7 +56,7 @@ func verify(ctx context.Context, s Stack, target string) error {
 	return nil
 }
 
-var errReplaced = errors.New("its top directory has been replaced")
+var errReplaced = errors.New("its top directory or a data-only lower has been replaced")
 
 // checkStillThere asks the mount itself whether its directories are those that
 // have their names now.
@@ -72,14 +79,33 @@ func (p *spec) checkStillThere(target string) error {
 	// Where all layers are on one filesystem, inode numbers pass through.
 	top := p.dirs[0].id
 	elsewhere := func(dir directory) bool { return dir.id.dev != top.dev }
-	if top.dev == 0 || p.needsFiller() || slices.ContainsFunc(p.dirs, elsewhere) {
+	if top.dev == 0 {
 		return nil
+	}
+	if p.needsFiller() || slices.ContainsFunc(p.dirs, elsewhere) {
+		return checkListedTop(int(root.Fd()), p.dirs[0])
 	}
 	id, err := identifyAt(int(root.Fd()), "")
 	if err == nil && id.ino != top.ino {
 		return errReplaced
 	}
 	return err
+}
+
+// checkListedTop is for layers on several filesystems. The root then has an inode
+// number of its own, but still lists "." with that of the top directory.
+func checkListedTop(root int, top directory) error {
+	dir, err := openDir(top.name)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dir)
+	shown, want := listedInode(root), listedInode(dir)
+	// With xino it is the number that stat gives, with a layer's in the high bits.
+	if shown == 0 || want == 0 || shown == want || uint32(shown) == uint32(top.id.ino) {
+		return nil
+	}
+	return errReplaced
 }
 
 // compare returns how the mount differs from p, or nothing.

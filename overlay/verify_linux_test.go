@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"slices"
@@ -173,4 +174,35 @@ func FuzzEscape(f *testing.F) {
 		got := splitLowers(escape(lower) + "::" + escape(data))
 		assert.Assert(t, slices.Equal(got, []directory{{role: roleLower, name: lower}, {role: roleData, name: data}}), got)
 	})
+}
+
+func TestVerifyNoticesAReplacedTopAcrossFilesystems(t *testing.T) {
+	for _, xino := range []XinoMode{XinoOff, XinoOn} {
+		f := newFixture(t)
+		other := f.mkdir("other")
+		testenv.Tmpfs(t, other, "")
+		single, writable, mixed := readOnly(f.stack("a", 1)), f.stack("b", 2), readOnly(f.stack("c", 2))
+		writable.Lowers, mixed.Lowers[1] = []string{other}, other
+		for top, s := range map[string]Stack{single.Lowers[0]: single, writable.Upper: writable, mixed.Lowers[0]: mixed} {
+			s.Xino = xino
+			f.mount(s)
+			assert.NilError(t, errors.Join(os.Rename(top, top+".old"), os.Mkdir(top, 0o755)))
+			f.expectMismatch(s, top)
+			f.unmount()
+		}
+	}
+}
+
+func TestVerifyNoticesAReplacedDataLower(t *testing.T) {
+	testenv.NeedRoot(t)
+	f := newFixture(t)
+	s, data := f.stack("l", 2), f.mkdir("data")
+	s.DataLowers, s.Metacopy = []string{data}, true
+	if !hasLinux6(t, 5) {
+		assert.ErrorIs(t, f.fail(s), errors.ErrUnsupported)
+		return
+	}
+	f.mount(s)
+	assert.NilError(t, errors.Join(os.Remove(data), os.Mkdir(data, 0o755)))
+	f.expectMismatch(s, data)
 }
