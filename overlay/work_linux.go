@@ -1,6 +1,8 @@
 package overlay
 
 import (
+	"errors"
+
 	"golang.org/x/sys/unix"
 )
 
@@ -19,20 +21,19 @@ type workState struct {
 	hadScratch bool
 	mayIndex   bool // the mount may make an index that was not there
 	mayMark    bool // the mount may leave a volatile marker
+
+	// With an index the kernel ties Upper to the top lower by an xattr. These
+	// are empty unless the mount may be the one to do so.
+	upper, origin string
 }
 
 func (m *mounter) inspectWork() error {
 	if m.stack.Upper == "" {
 		return nil
 	}
-	work := m.dirs[1]
-	path := work.name
-	if len(path+volatileMarker+"/dirty") >= unix.PathMax {
-		fd, err := m.open(work)
-		if err != nil {
-			return newError("mount", work.path, err)
-		}
-		path = descriptorPath(fd)
+	path, err := m.usablePath(m.dirs[1])
+	if err != nil {
+		return err
 	}
 	m.work = workState{
 		path:       path,
@@ -40,10 +41,42 @@ func (m *mounter) inspectWork() error {
 		mayIndex:   m.stack.Index && !exists(path+indexDir),
 		mayMark:    m.stack.Volatile,
 	}
+	if m.stack.Index {
+		if err := m.inspectOrigin(); err != nil {
+			return err
+		}
+	}
 	// Otherwise the kernel will refuse, and the marker is looked for then. But
 	// fuse-overlayfs would delete it, and so would restore.
 	if m.work.hadScratch && (m.stack.Volatile || m.stack.FUSEProgram != "") {
 		return m.checkMarker()
+	}
+	return nil
+}
+
+// usablePath returns a name of dir that leaves room for what the kernel makes in it.
+func (m *mounter) usablePath(dir directory) (string, error) {
+	if len(dir.name+volatileMarker+"/dirty") < unix.PathMax {
+		return dir.name, nil
+	}
+	fd, err := m.open(dir)
+	if err != nil {
+		return "", newError("mount", dir.path, err)
+	}
+	return descriptorPath(fd), nil
+}
+
+func (m *mounter) inspectOrigin() error {
+	upper, err := m.usablePath(m.dirs[0])
+	if err != nil {
+		return err
+	}
+	origin := "trusted.overlay.origin"
+	if m.stack.UserXattr {
+		origin = "user.overlay.origin"
+	}
+	if _, err := unix.Getxattr(upper, origin, nil); errors.Is(err, unix.ENODATA) {
+		m.work.upper, m.work.origin = upper, origin
 	}
 	return nil
 }
@@ -70,6 +103,9 @@ func (w workState) restore() {
 		_ = unix.Unlink(w.path + volatileMarker + "/dirty")
 		_ = unix.Rmdir(w.path + volatileMarker)
 		_ = unix.Rmdir(w.path + scratchDir + "/incompat")
+	}
+	if w.origin != "" {
+		_ = unix.Removexattr(w.upper, w.origin)
 	}
 	if w.mayIndex {
 		_ = unix.Rmdir(w.path + indexDir)
