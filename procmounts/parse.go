@@ -35,7 +35,8 @@ func Parse(r io.Reader) ([]*Info, error) {
 		fields := strings.Split(line, " ")
 		if parseLine == nil {
 			parseLine = parseMountinfo
-			if len(fields) == mountsFields {
+			// Spaces in its options give a line of /proc/mounts more fields.
+			if len(fields) == mountsFields || len(fields) > mountsFields && strings.HasPrefix(fields[1], "/") {
 				parseLine = parseMounts
 			}
 		}

@@ -114,3 +114,10 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestParseMountsWithSpacesInTheFirstOptions(t *testing.T) {
+	const options = `rw,aname=drvfs;path=C:\Program Files`
+	got, err := Parse(strings.NewReader("drive /c 9p " + options + " 0 0\n"))
+	assert.NilError(t, err)
+	assert.DeepEqual(t, got, []*Info{{Source: "drive", Mountpoint: "/c", FSType: "9p", Options: options, VFSOptions: options}})
+}
