@@ -340,3 +340,33 @@ func TestAuplinkIsRetriedAndItsStderrReported(t *testing.T) {
 	}
 	assert.ErrorIs(t, Flush(t.Context(), dir, FlushOptions{Auplink: "no-such-auplink"}), exec.ErrNotFound)
 }
+
+func TestRealUnmountFlushesAfterACancellation(t *testing.T) {
+	l := newLinked(t)
+	write(t, l.target+"/a", "new")
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	assert.NilError(t, unionmount.Unmount(ctx, l.target, unionmount.UnmountOptions{}))
+	l.assertOthers("new")
+}
+
+func TestRealUnbindableMountIsFlushed(t *testing.T) {
+	l := newLinked(t)
+	write(t, l.target+"/a", "new")
+	assert.NilError(t, errors.Join(unix.Mount("", l.target, "", unix.MS_UNBINDABLE, ""), unix.Mount("x", l.target+"/d", "tmpfs", 0, "")))
+	assert.ErrorIs(t, Flush(t.Context(), l.target, FlushOptions{}), unionmount.ErrNotFlushed, "d/c is out of reach")
+	assert.NilError(t, l.unmountWith(unionmount.UnmountOptions{Recursive: true}))
+	l.assertOthers("new")
+}
+
+func TestRealBranchTooLongToReportIsFlushed(t *testing.T) {
+	l := newLinked(t)
+	unmount(t, l.target)
+	long := mkdir(t, l.Upper+"-long"+strings.Repeat("/"+strings.Repeat(" ", 240), 5))
+	l.Lowers = append([]string{long}, l.Lowers...)
+	assert.NilError(t, l.Mount(t.Context(), l.target))
+	write(t, l.target+"/a", "new")
+	assert.ErrorIs(t, l.Verify(t.Context(), l.target), unix.ENAMETOOLONG)
+	unmount(t, l.target)
+	l.assertOthers("new")
+}

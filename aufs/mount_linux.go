@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -198,6 +199,13 @@ func explain(err error, target string, list []Branch) error {
 	if !errors.As(err, &failure) {
 		return err
 	}
+	if failure.Op == "remount" && (errors.Is(failure, unix.ENOENT) || errors.Is(failure, unix.EINVAL)) {
+		if path := coveredBranch(list, target); path != "" {
+			failure.Path = path
+			failure.Err = pkgerrors.WithMessage(unix.EINVAL, "the target covers this layer before it can be appended")
+			return err
+		}
+	}
 	switch {
 	case errors.Is(failure, unix.ENODEV):
 		failure.Err = fmt.Errorf("%w: %w", errNoAUFS, failure.Err)
@@ -209,6 +217,16 @@ func explain(err error, target string, list []Branch) error {
 		failure.Err = pkgerrors.WithMessage(failure.Err, cmp.Or(reason, "the kernel log has the reason"))
 	}
 	return err
+}
+
+// coveredBranch returns the lowest branch at or below target, if there is one.
+func coveredBranch(list []Branch, target string) string {
+	for _, b := range slices.Backward(list) {
+		if resolved, err := mountid.Resolve(b.Path); err == nil && mountid.Within(resolved, target) {
+			return b.Path
+		}
+	}
+	return ""
 }
 
 func refusedBranch(list []Branch) (path, reason string) {

@@ -223,3 +223,13 @@ func TestRealProbeCannotTell(t *testing.T) {
 	assert.ErrorIs(t, answer, fs.ErrNotExist)
 	assert.Assert(t, !errors.Is(answer, errors.ErrUnsupported))
 }
+
+func TestRealCoveredLayerIsNamed(t *testing.T) {
+	s, target := realStack(t, 90)
+	covered := mkdir(t, target+"/layer")
+	s.Lowers = append(s.Lowers, covered)
+	err := s.Mount(t.Context(), target)
+	assert.ErrorIs(t, err, unix.EINVAL)
+	assert.ErrorContains(t, err, covered+": the target covers")
+	assertMounted(t, target, false)
+}

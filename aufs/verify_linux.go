@@ -23,11 +23,14 @@ func branches(path string) ([]Branch, error) {
 	}
 	defer fs.Close()
 	found, err := fs.Branches()
+	if err != nil {
+		return nil, err
+	}
 	var list []Branch
 	for _, b := range found {
 		list = append(list, Branch{Path: b.Path, Writable: b.Writable, Whiteouts: b.Whiteouts})
 	}
-	return list, err
+	return list, nil
 }
 
 // opError is the error of any operation on a mounted aufs.

@@ -21,6 +21,9 @@ func isAUFSEntry(m *procmounts.Info) bool { return m.FSType == "aufs" }
 
 // unmountAUFS makes one attempt to flush and unmount the aufs at path.
 func unmountAUFS(ctx context.Context, path string, opts UnmountOptions) error {
+	if ctx.Err() != nil { // the attempt that is made all the same needs its flush
+		ctx = context.WithoutCancel(ctx)
+	}
 	clone, writable, err := flushBeforeUnmount(ctx, path)
 	if clone != nil {
 		defer clone.Close()

@@ -39,7 +39,8 @@ type UnmountOptions struct {
 // cancellation works. Errors are of type [*Error].
 //
 // An aufs has its pseudo-links flushed before every attempt, and stays mounted
-// if that fails; the error then matches [ErrNotFlushed].
+// if that fails; the error then matches [ErrNotFlushed]. A flush stops if ctx
+// ends during it, but runs to its end if ctx had ended before.
 func Unmount(ctx context.Context, target string, opts UnmountOptions) error {
 	return unmount(ctx, target, opts)
 }

@@ -57,12 +57,29 @@ func (f *FS) relinkWithoutSubmounts(ctx context.Context, inodes map[uint64]bool)
 	}
 	clone, err := f.Clone()
 	if err != nil {
-		if clone, err = f.cloneByBind(); err != nil {
-			return err
-		}
+		clone, err = f.cloneByBind()
 	}
-	defer clone.Close()
-	return relink(ctx, clone.fd, f.path, inodes)
+	if err == nil {
+		defer clone.Close()
+		return relink(ctx, clone.fd, f.path, inodes)
+	}
+	// An unbindable mount has no clones, but needs none while no name is covered.
+	if !f.hasNoSubmounts() {
+		return pkgerrors.WithMessage(err, "cannot reach the names under its submounts")
+	}
+	if err := relink(ctx, f.fd, f.path, inodes); err != nil || f.hasNoSubmounts() {
+		return err
+	}
+	return pkgerrors.Wrapf(unix.EAGAIN, "a mount appeared within %s during the flush", f.path)
+}
+
+func (f *FS) hasNoSubmounts() bool {
+	this, err := procmounts.Lookup(f.path)
+	if err != nil {
+		return false
+	}
+	mounts, err := procmounts.Under(f.path)
+	return err == nil && len(mounts) > 0 && mounts[0].ID == this.ID
 }
 
 // FlushDetached is Flush for a Clone whose original has been unmounted. That has

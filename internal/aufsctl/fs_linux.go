@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
+	"slices"
 	"syscall"
 	"unsafe"
 
@@ -149,7 +151,10 @@ type Branch struct {
 	id        int16
 }
 
-// Branches lists the branches, topmost first.
+var errBranchName = fmt.Errorf("aufs cannot report a path that exceeds a page once escaped: %w", unix.ENAMETOOLONG)
+
+// Branches lists the branches, topmost first. If a path is too long to report,
+// it returns the branches down to that one, and ENAMETOOLONG.
 func (f *FS) Branches() ([]Branch, error) {
 	count, err := f.ioctl(ioctlBranchInfo, nil)
 	if err != nil {
@@ -168,6 +173,9 @@ func (f *FS) Branches() ([]Branch, error) {
 		_, err = f.ioctl(ioctlBranchInfo, unsafe.Pointer(&buf[0]))
 	}
 	if errors.Is(err, unix.EFAULT) {
+		if now, _ := f.ioctl(ioctlBranchInfo, nil); now == count {
+			return parseBranches(buf[:size]), pathError("list branches of", f.path, errBranchName)
+		}
 		err = unix.EAGAIN
 	}
 	if err != nil {
@@ -212,6 +220,25 @@ func (f *FS) openBranch(request *branchRequest) (int, error) {
 	}
 	unix.CloseOnExec(fd)
 	return fd, nil
+}
+
+// includesAllWritable reports whether f has no writable branch but those listed.
+// It tries every id, which is slow but needs no path.
+func (f *FS) includesAllWritable(listed []Branch) bool {
+	for id := range int16(math.MaxInt16) {
+		fd, err := f.openBranch(&branchRequest{id: id})
+		if errors.Is(err, unix.ENOENT) {
+			continue
+		}
+		if err != nil {
+			return false
+		}
+		unix.Close(fd)
+		if !slices.ContainsFunc(listed, func(b Branch) bool { return b.id == id }) {
+			return false
+		}
+	}
+	return true
 }
 
 // branchInode returns the inode number that the file with the aufs number inode

@@ -26,6 +26,9 @@ func (dirs plinkDirs) close() {
 
 func (f *FS) openPlinkDirs() (plinkDirs, error) {
 	branches, err := f.Branches()
+	if errors.Is(err, errBranchName) && f.includesAllWritable(branches) {
+		err = nil
+	}
 	if err != nil {
 		return nil, err
 	}
