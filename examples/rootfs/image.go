@@ -56,6 +56,10 @@ type descriptor struct {
 
 func (d descriptor) path() string { return "blobs/" + strings.Replace(d.Digest, ":", "/", 1) }
 
+func (d descriptor) names() []string {
+	return []string{d.Annotations["io.containerd.image.name"], d.Annotations[refAnnotation], d.Digest}
+}
+
 // A document is an index or a manifest, of OCI's or Docker's kind.
 type document struct {
 	Manifests []descriptor
@@ -64,10 +68,17 @@ type document struct {
 }
 
 type config struct {
+	OS, Architecture string
+
 	Config struct{ Env []string }
 	RootFS struct {
 		DiffIDs []string `json:"diff_ids"`
 	}
+}
+
+// isForThisMachine takes a configuration that does not say to be.
+func (c config) isForThisMachine() bool {
+	return cmp.Or(c.OS, "linux") == "linux" && cmp.Or(c.Architecture, runtime.GOARCH) == runtime.GOARCH
 }
 
 func openImage(ctx context.Context, path, ref, scratch string) (*image, error) {
@@ -92,23 +103,27 @@ func openImage(ctx context.Context, path, ref, scratch string) (*image, error) {
 	return img, nil
 }
 
+// A savedImage is an entry of a docker save archive's manifest.json.
+type savedImage struct {
+	Config           string
+	RepoTags, Layers []string
+}
+
+func (i savedImage) names() []string { return i.RepoTags }
+
 func readDockerArchive(s *store, ref string) (*image, error) {
-	var entries []struct {
-		Config           string
-		RepoTags, Layers []string
-	}
+	var entries []savedImage
 	if err := readJSON(s, "manifest.json", "", &entries); err != nil {
 		return nil, err
 	}
-	for _, entry := range entries {
-		if !isNamed(ref, entry.RepoTags...) {
-			continue
-		}
+	for _, entry := range named(ref, entries, savedImage.names) {
 		var c config
 		if err := readJSON(s, entry.Config, "", &c); err != nil {
 			return nil, err
 		}
-		return newImage(s, cmp.Or(append(entry.RepoTags, entry.Config)...), c, entry.Layers)
+		if c.isForThisMachine() {
+			return newImage(s, cmp.Or(append(entry.RepoTags, entry.Config)...), c, entry.Layers)
+		}
 	}
 	return nil, errNoImage(ref)
 }
@@ -119,24 +134,16 @@ func readLayout(s *store, ref string) (*image, error) {
 		return nil, err
 	}
 	budget := maxDocuments
-	for _, top := range index.Manifests {
-		names := []string{top.Annotations["io.containerd.image.name"], top.Annotations[refAnnotation], top.Digest}
-		if !isNamed(ref, names...) {
-			continue
-		}
-		manifest, err := findManifest(s, top, &budget)
-		if err != nil {
-			return nil, err
-		}
-		if manifest != nil {
-			return readManifest(s, cmp.Or(names...), manifest)
+	for _, top := range named(ref, index.Manifests, descriptor.names) {
+		if img, err := findImage(s, cmp.Or(top.names()...), top, &budget); img != nil || err != nil {
+			return img, err
 		}
 	}
 	return nil, errNoImage(ref)
 }
 
-// findManifest returns the first manifest for this machine at or below d, if any.
-func findManifest(s *store, d descriptor, budget *int) (*document, error) {
+// findImage returns the first image for this machine at or below d, if any.
+func findImage(s *store, name string, d descriptor, budget *int) (*image, error) {
 	if p := d.Platform; p != nil && (p.OS != "linux" || p.Architecture != runtime.GOARCH) {
 		return nil, nil
 	}
@@ -148,19 +155,20 @@ func findManifest(s *store, d descriptor, budget *int) (*document, error) {
 		return nil, err
 	}
 	if doc.Config.Digest != "" {
-		return &doc, nil
+		return readManifest(s, name, &doc)
 	}
 	for _, child := range doc.Manifests {
-		if manifest, err := findManifest(s, child, budget); manifest != nil || err != nil {
-			return manifest, err
+		if img, err := findImage(s, name, child, budget); img != nil || err != nil {
+			return img, err
 		}
 	}
 	return nil, nil
 }
 
+// readManifest returns nil for another machine's image.
 func readManifest(s *store, name string, manifest *document) (*image, error) {
 	var c config
-	if err := readJSON(s, manifest.Config.path(), manifest.Config.Digest, &c); err != nil {
+	if err := readJSON(s, manifest.Config.path(), manifest.Config.Digest, &c); err != nil || !c.isForThisMachine() {
 		return nil, err
 	}
 	var paths []string
@@ -186,11 +194,25 @@ func newImage(s *store, name string, c config, paths []string) (*image, error) {
 	return img, nil
 }
 
-// isNamed reports whether ref is empty, one of names, or the tag or last part of one.
-func isNamed(ref string, names ...string) bool {
-	return ref == "" || slices.ContainsFunc(names, func(name string) bool {
-		return name == ref || strings.HasSuffix(name, ":"+ref) || strings.HasSuffix(name, "/"+ref)
-	})
+// named returns the images that have the name ref or, if there are none, a name
+// whose tag or last part it is. An empty ref names all.
+func named[T any](ref string, images []T, names func(T) []string) []T {
+	if ref == "" {
+		return images
+	}
+	endsInRef := func(name string) bool { return strings.HasSuffix(name, ":"+ref) || strings.HasSuffix(name, "/"+ref) }
+	var exact, partial []T
+	for _, img := range images {
+		if slices.Contains(names(img), ref) {
+			exact = append(exact, img)
+		} else if slices.ContainsFunc(names(img), endsInRef) {
+			partial = append(partial, img)
+		}
+	}
+	if len(exact) > 0 {
+		return exact
+	}
+	return partial
 }
 
 func errNoImage(ref string) error {

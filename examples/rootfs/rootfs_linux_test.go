@@ -46,7 +46,7 @@ func command(t *testing.T, args ...string) *exec.Cmd {
 	})
 	cmd := sandbox.Self("rootfs (test)", args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = nil, nil, nil
-	cmd.Env = append(os.Environ(), "TMPDIR="+tmp)
+	cmd.Env = append(os.Environ(), "TMPDIR="+tmp, "GORACE=atexit_sleep_ms=0") // or each exit takes a second
 	return cmd
 }
 
@@ -289,4 +289,29 @@ func TestArchiveLinks(t *testing.T) {
 	assert.NilError(t, err)
 	assert.Equal(t, string(text), "data")
 	assert.Assert(t, !s.has("loop"))
+}
+
+func TestChoiceOfImage(t *testing.T) {
+	layout := t.TempDir()
+	assert.NilError(t, os.MkdirAll(layout+"/blobs/sha256", 0o755))
+	var index document
+	var saved []savedImage
+	for _, image := range [][2]string{{"foreign", "other"}, {"other/app", runtime.GOARCH}, {"app", runtime.GOARCH}} {
+		name, c := image[0], descriptor{Digest: addBlob(t, layout, config{OS: "linux", Architecture: image[1]})}
+		manifest := addBlob(t, layout, document{Config: c})
+		index.Manifests = append(index.Manifests, descriptor{Digest: manifest, Annotations: map[string]string{refAnnotation: name}})
+		saved = append(saved, savedImage{Config: c.path(), RepoTags: []string{name}})
+	}
+	for file, digest := range map[string]string{"index.json": addBlob(t, layout, index), "manifest.json": addBlob(t, layout, saved)} {
+		assert.NilError(t, os.Symlink(descriptor{Digest: digest}.path(), filepath.Join(layout, file)))
+	}
+	for _, read := range []func(*store, string) (*image, error){readLayout, readDockerArchive} {
+		for ref, want := range map[string]string{"": "other/app", "app": "app", "other/app": "other/app"} {
+			img, err := read(&store{folder: layout}, ref)
+			assert.NilError(t, err)
+			assert.Equal(t, img.name, want)
+		}
+		_, err := read(&store{folder: layout}, "foreign")
+		assert.ErrorContains(t, err, `no image named "foreign" for linux/`)
+	}
 }
