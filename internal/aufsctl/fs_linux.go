@@ -227,7 +227,7 @@ func (f *FS) openBranch(request *branchRequest) (int, error) {
 func (f *FS) includesAllWritable(listed []Branch) bool {
 	for id := range int16(math.MaxInt16) {
 		fd, err := f.openBranch(&branchRequest{id: id})
-		if errors.Is(err, unix.ENOENT) {
+		if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) { // no such branch, or a read-only one
 			continue
 		}
 		if err != nil {
