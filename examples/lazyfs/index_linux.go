@@ -98,6 +98,7 @@ func (l *layer) add(header *tar.Header, offset int64) error {
 		old.header, old.mode, old.xattrs = e.header, e.mode, e.xattrs
 		return nil
 	}
+	l.removeFileAbove(meaning.Path)
 	dir, err := l.directory(path.Dir(meaning.Path))
 	if err != nil {
 		return err
@@ -109,6 +110,23 @@ func (l *layer) add(header *tar.Header, offset int64) error {
 	}
 	dir.children[name] = e
 	return nil
+}
+
+// removeFileAbove makes way for the implied parents of a clean path.
+func (l *layer) removeFileAbove(name string) {
+	dir := l.root
+	for element := range strings.SplitSeq(path.Dir(name), "/") {
+		e := dir.children[element]
+		if e == nil || e.isSymlink() {
+			return
+		}
+		if e.children == nil {
+			delete(dir.children, element)
+			dir.deleted[element] = true
+			return
+		}
+		dir = e
+	}
 }
 
 func (l *layer) addMarker(meaning whiteout.Meaning) error {
@@ -200,6 +218,17 @@ func (l *layer) directory(name string) (*entry, error) {
 
 func (e *entry) isSymlink() bool { return e.mode&os.ModeSymlink != 0 }
 
+// holdsOnlyMarkers reports whether e is a directory that nothing but whiteouts
+// and opaque markers imply.
+func (e *entry) holdsOnlyMarkers() bool {
+	for _, child := range e.children {
+		if !child.holdsOnlyMarkers() {
+			return false
+		}
+	}
+	return e.header == nil
+}
+
 // finish spells dir's whiteouts and opacity as overlay wants them, and completes
 // implied directories. below are the lower layers' directories that show at its
 // path, topmost first.
@@ -228,6 +257,10 @@ func (l *layer) finish(name string, dir *entry, below []*entry) error {
 		top, merged := lookUp(below, child)
 		if dir.deleted[child] {
 			e.opaque, top, merged = true, nil, nil
+		}
+		if top != nil && top.children == nil && e.holdsOnlyMarkers() { // nothing is there to delete
+			delete(dir.children, child)
+			continue
 		}
 		if e.header == nil && top != nil && top.isSymlink() {
 			return fmt.Errorf("%q: %w", path.Join(name, child), errUnderSymlink)

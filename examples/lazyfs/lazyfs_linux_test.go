@@ -179,3 +179,19 @@ func TestRun(t *testing.T) {
 	assert.NilError(t, err)
 	assert.Check(t, is.Regexp(`small.tar: xattrs off\n(.|\n)*CPU saved`, out.String()))
 }
+
+func TestImpliedParentsAndTheRoot(t *testing.T) {
+	scratch := newScratch(t)
+	layers, err := index(t, scratch,
+		layertest.Tar(t, "./ mode=751", "f data=kept", "g/", "g/hidden"),
+		layertest.Tar(t, "f/.wh.x", "f/deeper/.wh..wh..opq", "g data=file", "g/x"))
+	assert.NilError(t, err)
+	root := mount(t, scratch, layers, asScanned).root
+	kept, err := os.ReadFile(root + "/f")
+	assert.NilError(t, err)
+	assert.Equal(t, string(kept), "kept")
+	assert.DeepEqual(t, layertest.List(t, root+"/g"), []string{"x"})
+	info, err := os.Stat(root)
+	assert.NilError(t, err)
+	assert.Equal(t, info.Mode(), fs.ModeDir|0o751)
+}

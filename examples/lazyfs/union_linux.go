@@ -49,6 +49,12 @@ func (u *union) mount(ctx context.Context, format whiteout.Format, layers []*lay
 			return err
 		}
 	}
+	// The root of an overlay has Upper's attributes, not the top layer's.
+	if len(layers) > 0 {
+		if err := os.Chmod(stack.Upper, layers[0].root.header.FileInfo().Mode()); err != nil {
+			return err
+		}
+	}
 	for i, l := range layers {
 		server, err := l.serve(stack.Lowers[i], xattrs(l), &u.requests)
 		if err != nil {
