@@ -15,8 +15,8 @@ var (
 	// filesystem.
 	ErrDifferentMounts = errors.New("upper and work directories are on different filesystems or mounts")
 
-	// ErrOverlap says that one directory of a stack is inside another, or is both
-	// a lower and Upper or Work.
+	// ErrOverlap says that a lower is at or inside another directory of its stack,
+	// or that Upper and Work overlap. The kernel accepts those two inside a lower.
 	ErrOverlap = errors.New("directories overlap")
 
 	// ErrVolatileMarker says that Work has served a volatile mount, so that Upper

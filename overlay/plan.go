@@ -17,7 +17,7 @@ const paddedSource = "padded-overlay"
 //
 // There is one call, except for a single lower with no Upper. The kernel wants
 // two, so an empty tmpfs goes on target first to be the other; both mounts are
-// removed by [unionmount.Unmount].
+// removed by [unionmount.Unmount], but only one by each [unionmount.Manager.Put].
 //
 // A stack that does not fit a page is an error that matches
 // [unionmount.ErrDataTooLong]. Id maps and FUSEProgram cannot be expressed as

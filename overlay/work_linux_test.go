@@ -27,3 +27,11 @@ func TestFailedMountDoesNotTieUpperToItsLower(t *testing.T) {
 		}
 	})
 }
+
+func TestUpperInsideALowerIsOutOfReach(t *testing.T) {
+	f := newFixture(t)
+	s := f.stack("outer/", 1)
+	s.Lowers = []string{f.dir + "/outer"}
+	f.mount(s)
+	assert.ErrorIs(t, unix.Access(f.target+"/u", unix.F_OK), unix.ELOOP)
+}

@@ -123,8 +123,10 @@ func (m *Manager) Cleanup(ctx context.Context, dir string) error {
 
 // Close makes later calls fail with [ErrClosed], and waits for those under way
 // and for deferred teardowns. Mounts that are held stay in place, for the next
-// process to adopt. If ctx ends first the work goes on unobserved, and Close can
-// be called again. Either way no call of the observer begins after it returns.
+// process to adopt. Once it has returned nil, the observer is never called.
+//
+// If ctx ends first the work goes on unobserved, except that an event which was
+// already being delivered may yet arrive. Close can be called again to wait for it.
 func (m *Manager) Close(ctx context.Context) error {
 	defer m.silenced.Store(true)
 	m.mu.Lock()
