@@ -225,6 +225,8 @@ func (f *FS) openBranch(request *branchRequest) (int, error) {
 // includesAllWritable reports whether f has no writable branch but those listed.
 // It tries every id, which is slow but needs no path.
 func (f *FS) includesAllWritable(listed []Branch) bool {
+	// Ids wrap around in kernels built for 127 branches, so roots are counted.
+	roots := make(map[[2]uint64]bool)
 	for id := range int16(math.MaxInt16) {
 		fd, err := f.openBranch(&branchRequest{id: id})
 		if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) { // no such branch, or a read-only one
@@ -233,12 +235,16 @@ func (f *FS) includesAllWritable(listed []Branch) bool {
 		if err != nil {
 			return false
 		}
+		var st unix.Stat_t
+		err = unix.Fstat(fd, &st)
 		unix.Close(fd)
-		if !slices.ContainsFunc(listed, func(b Branch) bool { return b.id == id }) {
+		if err != nil {
 			return false
 		}
+		roots[[2]uint64{uint64(st.Dev), st.Ino}] = true //nolint:unconvert // 32 bits on MIPS
 	}
-	return true
+	writable := slices.DeleteFunc(slices.Clone(listed), func(b Branch) bool { return !b.Writable })
+	return len(roots) == len(writable)
 }
 
 // branchInode returns the inode number that the file with the aufs number inode
