@@ -237,6 +237,34 @@ func TestDiffStops(t *testing.T) {
 	}
 }
 
+// Directories are listed ahead of the walk, which must not show.
+func TestDiffListsAhead(t *testing.T) {
+	upper, opts := t.TempDir(), whiteout.DiffOptions{Format: whiteout.AUFS}
+	const depth, width = 100, 1100 // both more than is listed ahead
+	shell(t, upper, "truncate -s 16M a; mkdir -p b c y/"+strings.Repeat("d/", depth)+" z; touch b/gone z/last")
+	for i := range width {
+		assert.NilError(t, os.Mkdir(fmt.Sprint(upper, "/c/", i), 0o755))
+	}
+	descriptors := openDescriptors(t)
+	_, err := whiteout.Diff(t.Context(), writerFunc(func([]byte) (int, error) { return 0, io.ErrClosedPipe }), upper, opts)
+	assert.ErrorIs(t, err, io.ErrClosedPipe)
+	assert.Equal(t, openDescriptors(t), descriptors)
+
+	var layer bytes.Buffer
+	_, err = whiteout.Diff(t.Context(), writerFunc(func(p []byte) (int, error) {
+		if layer.Len() == 0 { // the walk waits in a
+			time.Sleep(20 * time.Millisecond) // for a later ctime, on any kernel
+			assert.NilError(t, os.Rename(upper+"/b/gone", upper+"/b/new"))
+		}
+		return layer.Write(p)
+	}), upper, opts)
+	assert.NilError(t, err)
+	names := describeTar(t, layer.Bytes())
+	assert.Assert(t, strings.HasPrefix(names, "a, b/, b/new, c/, c/0/, c/1/, "), names[:50])
+	assert.Assert(t, strings.HasSuffix(names, "/d/, z/, z/last"))
+	assert.Equal(t, len(layertest.Headers(t, layer.Bytes())), 7+depth+width)
+}
+
 const renaming = ",redirect_dir=on,metacopy=on"
 
 func TestDiffResolvesFromLowers(t *testing.T) {

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	chunkSize = 256 << 10
-	chunks    = 48
+	chunkSize = 1 << 20
+	chunks    = 8
 	// headerRoom keeps an ordinary header from outgrowing its chunk.
 	headerRoom = 8 << 10
 )

@@ -9,7 +9,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/acl"
 	"github.com/unionkit/unionkit/internal/layer/dirfd"
 	"github.com/unionkit/unionkit/internal/layer/fault"
 	"github.com/unionkit/unionkit/internal/layer/ondisk"
@@ -28,14 +27,26 @@ type dirEntry struct {
 	deletes bool // a whiteout stands beside it
 }
 
-func (w *Walker) list(path string, dir int) (*listing, error) {
+func (w *Walker) list(path string, dir *openEntry) (l *listing, err error) {
+	if w.scout != nil {
+		l = w.scout.take(path, dir.state)
+	}
+	if l == nil {
+		if l, err = readListing(w.opts.Format, path, dir.fd); err != nil {
+			return nil, err
+		}
+	}
+	return l, w.whiteOutSockets(l, path)
+}
+
+func readListing(format ondisk.Format, path string, dir int) (*listing, error) {
 	names, err := dirfd.List(dir)
 	if err != nil {
 		return nil, err
 	}
 	l := &listing{entries: make([]dirEntry, 0, len(names))}
 	for _, name := range names {
-		if err := w.classify(l, path, dirfd.Inode{FD: dir, Name: name}); err != nil {
+		if err := l.add(format, path, dirfd.Inode{FD: dir, Name: name}); err != nil {
 			return nil, blame(layer.Join(path, name), err)
 		}
 	}
@@ -47,7 +58,7 @@ func (w *Walker) list(path string, dir int) (*listing, error) {
 		}
 		return both
 	})
-	return l, w.whiteOutSockets(l, path)
+	return l, nil
 }
 
 // whiteOutSockets keeps a lower file deleted when the socket that took its place
@@ -68,8 +79,7 @@ func (w *Walker) whiteOutSockets(l *listing, path string) error {
 	return nil
 }
 
-func (w *Walker) classify(l *listing, dirPath string, inode dirfd.Inode) error {
-	format := w.opts.Format
+func (l *listing) add(format ondisk.Format, dirPath string, inode dirfd.Inode) error {
 	st, err := inode.Stat()
 	if err != nil {
 		return asChanged(err)
@@ -147,76 +157,4 @@ func asChanged(err error) error {
 		return fmt.Errorf("%w: %w", fault.ErrChanged, err)
 	}
 	return err
-}
-
-// openEntry is an entry, with a descriptor if it is a file or a directory.
-type openEntry struct {
-	info    ondisk.Info
-	fd      int
-	granted bool // its mode has been changed
-}
-
-func (o *openEntry) close() (err error) {
-	if o.granted {
-		err = dirfd.Inode{FD: o.fd}.Chmod(o.info.Mode)
-	}
-	if o.fd >= 0 {
-		unix.Close(o.fd)
-	}
-	return err
-}
-
-func (w *Walker) open(inode dirfd.Inode, listed *unix.Stat_t) (o openEntry, err error) {
-	var needed uint32
-	switch listed.Mode & unix.S_IFMT {
-	case unix.S_IFREG:
-		needed = 0o400
-	case unix.S_IFDIR:
-		needed = 0o500
-	default:
-		o.info, err = w.opts.Format.Describe(inode, 0, listed)
-		o.fd = -1
-		return o, asChanged(err)
-	}
-	if w.euid != 0 && listed.Uid == w.euid && listed.Mode&needed != needed {
-		return w.openGranted(inode, listed, needed)
-	}
-	if o.fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0); err != nil {
-		return o, asChanged(err)
-	}
-	// The name may have been given to something else, such as a device.
-	st, err := dirfd.Inode{FD: o.fd}.Stat()
-	if err == nil && (st.Ino != listed.Ino || st.Mode&unix.S_IFMT != listed.Mode&unix.S_IFMT) {
-		err = fault.ErrChanged
-	}
-	if err == nil {
-		o.info, err = w.opts.Format.Describe(dirfd.Inode{FD: o.fd}, 0, &st)
-	}
-	if err != nil {
-		unix.Close(o.fd)
-	}
-	return o, err
-}
-
-// openGranted opens what denies its owner, the caller, access by changing its
-// mode until it is closed.
-func (w *Walker) openGranted(inode dirfd.Inode, listed *unix.Stat_t, needed uint32) (o openEntry, err error) {
-	before, err := w.opts.Format.Describe(inode, 0, listed)
-	if err != nil {
-		return o, err
-	}
-	if err := inode.Chmod(before.Mode | needed); err != nil {
-		return o, err
-	}
-	granted := *listed
-	granted.Mode |= needed
-	if o, err = w.open(inode, &granted); err != nil {
-		return o, errors.Join(err, inode.Chmod(before.Mode))
-	}
-	o.granted, o.info.Mode = true, before.Mode
-	isACL := func(x layer.Xattr) bool { return x.Name == acl.Access } // which follows the mode
-	if was, is := slices.IndexFunc(before.Xattrs, isACL), slices.IndexFunc(o.info.Xattrs, isACL); was >= 0 && is >= 0 {
-		o.info.Xattrs[is] = before.Xattrs[was]
-	}
-	return o, nil
 }

@@ -49,6 +49,7 @@ type Walker struct {
 	view   *ondisk.View
 	merged *finder
 	lower  *finder
+	scout  *scout // may be nil
 	visit  func(*Item) error
 
 	firstName map[ondisk.Identity]string // of each inode that has several
@@ -107,6 +108,10 @@ func (w *Walker) Walk(visit func(*Item) error) error {
 	if err != nil {
 		return err
 	}
+	if w.euid == 0 { // or it might see a mode that openGranted has changed
+		w.scout = startScout(w.ctx, w.opts.Format, root)
+		defer w.scout.stop()
+	}
 	if err := w.walkEntry("", root, &st, false); err != nil {
 		return err
 	}
@@ -149,7 +154,7 @@ func (w *Walker) walkEntry(path string, inode dirfd.Inode, st *unix.Stat_t, opaq
 	if err := w.emit(path, info, opened.fd, &inode); err != nil || !info.IsDir() {
 		return err
 	}
-	return w.walkChildren(path, opened.fd, opaque || info.Marks.Opaque)
+	return w.walkChildren(path, &opened, opaque || info.Marks.Opaque)
 }
 
 // checkRoot reads the traces that mounting leaves on an upper directory's root.
@@ -166,7 +171,7 @@ func (w *Walker) checkRoot(root *ondisk.Info) error {
 	return nil
 }
 
-func (w *Walker) walkChildren(path string, dir int, opaque bool) error {
+func (w *Walker) walkChildren(path string, dir *openEntry, opaque bool) error {
 	listing, err := w.list(path, dir)
 	if err != nil {
 		return err
@@ -184,7 +189,7 @@ func (w *Walker) walkChildren(path string, dir int, opaque bool) error {
 	for i := range listing.entries {
 		entry := &listing.entries[i]
 		child := layer.Join(path, entry.name)
-		if err := w.walkEntry(child, dirfd.Inode{FD: dir, Name: entry.name}, &entry.stat, entry.deletes); err != nil {
+		if err := w.walkEntry(child, dirfd.Inode{FD: dir.fd, Name: entry.name}, &entry.stat, entry.deletes); err != nil {
 			return blame(child, err)
 		}
 	}
