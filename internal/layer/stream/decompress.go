@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/unionkit/unionkit/internal/layer/fault"
@@ -123,39 +122,6 @@ func (r *recordingReader) Read(p []byte) (n int, _ error) {
 		}
 	}
 	return n, r.err
-}
-
-type gzipMembers struct {
-	input  *bufio.Reader
-	member gzip.Reader
-}
-
-func newGzipMembers(input *bufio.Reader) (*gzipMembers, error) {
-	g := &gzipMembers{input: input}
-	return g, g.nextMember()
-}
-
-func (g *gzipMembers) nextMember() error {
-	next, err := g.input.Peek(1)
-	if err != nil {
-		return err
-	}
-	if next[0] == 0 {
-		return skipZeros(g.input)
-	}
-	if err = g.member.Reset(g.input); err == io.EOF {
-		return io.ErrUnexpectedEOF
-	}
-	g.member.Multistream(false)
-	return err
-}
-
-func (g *gzipMembers) Read(p []byte) (int, error) {
-	n, err := g.member.Read(p)
-	if err == io.EOF {
-		err = g.nextMember()
-	}
-	return n, err
 }
 
 // skipZeros reads the padding that bsdtar adds after compressing to a pipe.

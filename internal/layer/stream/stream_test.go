@@ -63,6 +63,25 @@ func TestEveryCutIsAnError(t *testing.T) {
 	}
 }
 
+func TestGzipHeaderAndTrailer(t *testing.T) {
+	data := layertest.Tar(t, "f data=1")
+	var layer bytes.Buffer
+	w := gzip.NewWriter(&layer)
+	w.Name, w.Comment, w.Extra = "layer.tar", "comment", []byte("extra")
+	_, err := w.Write(data)
+	assert.NilError(t, errors.Join(err, w.Close()))
+	got, err := readLayer(t, bytes.NewReader(layer.Bytes()))
+	assert.NilError(t, err)
+	assert.DeepEqual(t, got, data)
+	for fromEnd := 1; fromEnd <= 8; fromEnd++ {
+		damaged := slices.Clone(layer.Bytes())
+		damaged[len(damaged)-fromEnd]++
+		_, err := readLayer(t, bytes.NewReader(damaged))
+		assert.ErrorIs(t, err, fault.ErrDamaged)
+		assert.ErrorIs(t, err, gzip.ErrChecksum)
+	}
+}
+
 func TestCompressionIsToldByContent(t *testing.T) {
 	for _, known := range magics {
 		if known.name != gzipName && known.name != zstdName {
