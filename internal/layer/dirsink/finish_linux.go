@@ -62,7 +62,7 @@ func (s *Sink) removeOthers(n *tree.Node, fd int) error {
 		return err
 	}
 	for _, name := range names {
-		if s.tree.Holds(n, name) {
+		if n.Holds(name) {
 			continue
 		}
 		if err := dirfd.RemoveAll(s.ctx, s.rootFD, fd, name); err != nil {

@@ -25,7 +25,7 @@ type Dir struct {
 // the Store from the leaves up: filling a directory changes its time, and may need
 // permissions that it is about to lose.
 func (t *Tree) Finish() error {
-	pseudoLinks, _ := t.children.find(t.root, layer.PseudoLinkDir)
+	pseudoLinks := t.root.findChild(layer.PseudoLinkDir)
 	if pseudoLinks != nil && pseudoLinks.made {
 		if err := t.discard(pseudoLinks); err != nil {
 			return err

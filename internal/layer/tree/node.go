@@ -1,7 +1,6 @@
 package tree
 
 import (
-	"slices"
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
@@ -20,16 +19,11 @@ const (
 
 // Node is a path that the layer has mentioned. Name, Parent, Depth and Path never
 // change, so any goroutine may call them.
-//
-// A layer can have millions of nodes, so a directory has no map of its own. Its
-// children are in a list, and in one table for the whole Tree under its id.
 type Node struct {
 	name                    string
 	parent                  *Node
 	firstChild, nextSibling *Node
 	details                 *details
-	id                      uint64
-	parentID                uint64 // that the parent had when this was made
 	depth                   int32
 	state                   state
 
@@ -44,15 +38,24 @@ type Node struct {
 
 	lookedUp bool // in the lower layers
 	walked   bool // on the way to another path
+	unsorted bool // its children were not made in order of name
 }
 
 // details is what most nodes can do without.
 type details struct {
-	link  string // the text of the layer's own symlink
-	lower Lower
+	link     string // the text of the layer's own symlink
+	lower    Lower
+	children map[string]*Node // see findChild
 }
 
-const detailsBytes = 32
+const detailsBytes = 48
+
+func (n *Node) ensureDetails() *details {
+	if n.details == nil {
+		n.details = new(details)
+	}
+	return n.details
+}
 
 // Name returns the last component of the path.
 func (n *Node) Name() string { return n.name }
@@ -100,42 +103,6 @@ func isDir(lower Lower) bool { return lower != nil && lower.Entry().Type == laye
 
 func isSymlink(lower Lower) bool { return lower != nil && lower.Entry().Type == layer.TypeSymlink }
 
-// child returns the node for a name in parent, making one if there is none.
-func (t *Tree) child(parent *Node, name string) (*Node, error) {
-	n, key := t.children.find(parent, name)
-	if n != nil {
-		return n, nil
-	}
-	if err := t.opts.Index.AddName(name, parent.Depth()+1); err != nil {
-		return nil, err
-	}
-	t.lastID++
-	// A clone, so that the node does not keep a whole header alive.
-	n = &Node{name: strings.Clone(name), parent: parent, nextSibling: parent.firstChild, depth: parent.depth + 1}
-	n.id, n.parentID = t.lastID, parent.id
-	parent.firstChild = n
-	t.children.nodes[key] = n
-	return n, nil
-}
-
-// Holds reports whether the layer has something called name in the directory.
-func (t *Tree) Holds(dir *Node, name string) bool {
-	n, _ := t.children.find(dir, name)
-	return n != nil && n.isStored()
-}
-
-// unfinishedChildren returns the children that Finish must visit, in order of name.
-func (n *Node) unfinishedChildren() []*Node {
-	var children []*Node
-	for child := n.firstChild; child != nil; child = child.nextSibling {
-		if child.state != file {
-			children = append(children, child)
-		}
-	}
-	slices.SortFunc(children, func(a, b *Node) int { return strings.Compare(a.name, b.name) })
-	return children
-}
-
 // occupy records that something other than a directory is at n now.
 func (t *Tree) occupy(n *Node, s state, link string) error {
 	t.forgetContents(n)
@@ -143,16 +110,14 @@ func (t *Tree) occupy(n *Node, s state, link string) error {
 	if link == "" {
 		return nil
 	}
-	n.details = &details{link: strings.Clone(link)}
+	n.ensureDetails().link = strings.Clone(link)
 	return t.opts.Index.AddSymlink(link)
 }
 
-// forgetContents drops all that is known of n but whether the layer hides it. A
-// new id leaves its children unreachable.
+// forgetContents drops all that is known of n but whether the layer hides it.
 func (t *Tree) forgetContents(n *Node) {
 	t.resolver.forget(n)
-	t.lastID++
-	n.id, n.firstChild, n.details, n.state = t.lastID, nil, nil, untouched
+	n.firstChild, n.details, n.state, n.unsorted = nil, nil, untouched, false
 	n.marked, n.listed, n.made, n.lookedUp = false, false, false, false
 	n.holdsMarker, n.holdsWhiteout = false, false
 }
@@ -190,6 +155,6 @@ func (t *Tree) Lower(n *Node) (Lower, error) {
 	if lower == nil {
 		return nil, nil
 	}
-	n.details = &details{lower: lower}
+	n.ensureDetails().lower = lower
 	return lower, t.opts.Index.AddBytes(detailsBytes + lower.Footprint())
 }

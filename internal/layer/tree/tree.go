@@ -83,9 +83,7 @@ type Tree struct {
 	store Store
 	opts  Options
 
-	root     *Node
-	children table
-	lastID   uint64
+	root *Node
 
 	resolver resolver
 	indirect indirectMarks
@@ -97,7 +95,7 @@ type Tree struct {
 // New returns the Tree of a layer with no entries. The Store's root must exist.
 func New(ctx context.Context, store Store, opts Options) *Tree {
 	root := &Node{state: directory, made: true, lookedUp: true, details: &details{lower: opts.Lower}}
-	return &Tree{ctx: ctx, store: store, opts: opts, root: root, children: newTable()}
+	return &Tree{ctx: ctx, store: store, opts: opts, root: root}
 }
 
 // Root returns the root's node.

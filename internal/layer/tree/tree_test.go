@@ -205,3 +205,31 @@ func TestIndexBytesBoundsTheMemory(t *testing.T) {
 		runtime.KeepAlive(tree)
 	}
 }
+
+func TestChildrenAreFoundInAnyOrderAndNumber(t *testing.T) {
+	for _, count := range []int{1, longestSearch, longestSearch + 1, 3 * longestSearch} {
+		ascending := make([]string, count)
+		for i := range ascending {
+			ascending[i] = fmt.Sprintf("%04d", i)
+		}
+		descending := slices.Clone(ascending)
+		slices.Reverse(descending)
+		oneEarly := slices.Concat(ascending[count-1:], ascending[:count-1])
+		for _, names := range [][]string{ascending, descending, oneEarly} {
+			tree := newTree(t, fakeStore{}, nil)
+			made := map[string]*Node{}
+			for _, name := range names {
+				assert.Assert(t, tree.root.findChild(name) == nil, name)
+				n, err := tree.child(tree.root, name)
+				assert.NilError(t, err)
+				made[name] = n
+				assert.Equal(t, tree.root.findChild(names[0]), made[names[0]])
+			}
+			for name, n := range made {
+				assert.Equal(t, tree.root.findChild(name), n)
+			}
+			tree.forgetContents(tree.root)
+			assert.Assert(t, tree.root.findChild(names[0]) == nil)
+		}
+	}
+}
