@@ -45,7 +45,7 @@ func apply(ctx context.Context, dir string, input io.Reader, opts ApplyOptions) 
 		Format: opts.Format.onDisk(), Lowers: opts.Lowers, Base: opts.Base, IgnoreRoot: opts.IgnoreRoot,
 		IDs: ids, IDMappedLowers: opts.IDMappedLowers, AllowLoss: dirsink.LossKind(opts.AllowLoss),
 		Workers: opts.Workers, StartWriteback: opts.Sync,
-		Index: &layer.Index{Limits: limits}, Irregular: &a.irregular,
+		Budget: &layer.Budget{Limits: limits}, Irregular: &a.irregular,
 	}
 	if opts.wantsDigest() || opts.Recipe != nil {
 		a.digest = sha256.New()
@@ -97,7 +97,7 @@ func (a *application) fill(root int, existed bool) error {
 }
 
 func (a *application) unpackWithRecipe(sink *dirsink.Sink, root int) error {
-	recorder, err := recipe.NewRecorder(a.ctx, root, a.sinkOpts.Index)
+	recorder, err := recipe.NewRecorder(a.ctx, root, a.sinkOpts.Budget)
 	if err != nil {
 		return err
 	}
@@ -115,12 +115,12 @@ func (a *application) unpackWithRecipe(sink *dirsink.Sink, root int) error {
 // unpack puts every entry on disk, and checks the digest. Unless record is nil, it
 // gets the bytes of the tar.
 func (a *application) unpack(sink *dirsink.Sink, record io.Writer) error {
-	decoder := tarsource.Decoder{Limits: a.sinkOpts.Index.Limits, Irregular: &a.irregular}
+	decoder := tarsource.Decoder{Limits: a.sinkOpts.Budget.Limits, Irregular: &a.irregular}
 	source := tarsource.Open(a.ctx, a.input, decoder, tarsource.Options{
 		Digest: a.digest, Record: record, Progress: a.reportProgress,
 	})
 	defer source.Close()
-	if err := source.Walk(stage.FilterTar(sink, a.opts.Filter, decoder, a.sinkOpts.Index)); err != nil {
+	if err := source.Walk(stage.FilterTar(sink, a.opts.Filter, decoder, a.sinkOpts.Budget)); err != nil {
 		return cmp.Or(sink.Failure(), err)
 	}
 	a.result.Entries, a.result.TarSize = source.Entries(), source.TarSize()

@@ -15,7 +15,7 @@ import (
 // listChanges says what the layer that write would make does to the lowers.
 func (p *pipeline) listChanges(ctx context.Context, lowers *merged.Finder, walk walkFunc) (ChangesResult, error) {
 	list := &changeList{
-		lowers: lowers, lowersKnown: len(p.opts.Lowers) > 0, index: layer.Index{Limits: p.limits},
+		lowers: lowers, lowersKnown: len(p.opts.Lowers) > 0, budget: layer.Budget{Limits: p.limits},
 		kinds: map[string]ChangeKind{}, emptied: map[string]bool{},
 	}
 	meter := &tarsink.Meter{Limits: p.limits}
@@ -44,7 +44,7 @@ func (p *pipeline) listChanges(ctx context.Context, lowers *merged.Finder, walk 
 type changeList struct {
 	lowers      *merged.Finder
 	lowersKnown bool
-	index       layer.Index
+	budget      layer.Budget
 	kinds       map[string]ChangeKind
 	// In an emptied directory, a lower name is deleted until it turns up again.
 	emptied map[string]bool
@@ -109,7 +109,7 @@ func (c *changeList) record(path string, kind ChangeKind) error {
 	if known {
 		return nil
 	}
-	if err := c.index.AddBytes(overhead + len(path)); err != nil {
+	if err := c.budget.AddBytes(overhead + len(path)); err != nil {
 		return err
 	}
 	parent, _ := layer.Split(path)

@@ -29,7 +29,7 @@ func convert(ctx context.Context, dir, source string, opts ConvertOptions) error
 	return staging.Build(ctx, dir, opts.Sync, func(root int, existed bool) error {
 		sink, err := dirsink.New(ctx, root, existed, dirsink.Options{
 			Format: to, Lowers: opts.Lowers, Base: opts.Base,
-			Index: &layer.Index{Limits: limits}, Irregular: &layer.Irregularities{Strict: true},
+			Budget: &layer.Budget{Limits: limits}, Irregular: &layer.Irregularities{Strict: true},
 		})
 		if err != nil {
 			return err

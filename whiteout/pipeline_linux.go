@@ -98,10 +98,10 @@ func (p *pipeline) write(ctx context.Context, w io.Writer, walk walkFunc) (resul
 	}
 
 	var sockets []string
-	socketIndex := layer.Index{Limits: p.limits}
+	socketBudget := layer.Budget{Limits: p.limits}
 	addSocket := func(e *layer.Entry) error {
 		sockets = append(sockets, e.Path)
-		return socketIndex.AddName(e.Path, 0)
+		return socketBudget.AddName(e.Path, 0)
 	}
 	err = tarsink.Write(ctx, tar, p.limits, func(sink layer.Sink) (err error) {
 		result, err = p.run(walk, sink, layer.SinkFunc(addSocket))

@@ -176,7 +176,7 @@ func (m Meaning) TarName() (string, error) {
 	case m.Kind == Whiteout && path == "":
 		err = layer.Unrepresentable("the root cannot be deleted")
 	default:
-		return cmp.Or(layer.Spell(layer.Kind(m.Kind), path), "."), nil
+		return cmp.Or(layer.TarName(layer.Kind(m.Kind), path), "."), nil
 	}
 	return "", layer.EntryError(m.Path, err)
 }

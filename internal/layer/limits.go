@@ -48,8 +48,8 @@ func (l *Limits) CheckPath(path string) error {
 	return nil
 }
 
-// Index accounts for the memory that a reader of a layer keeps until its end.
-type Index struct {
+// Budget accounts for the memory that a reader of a layer keeps until its end.
+type Budget struct {
 	Limits       *Limits
 	names, bytes int64
 }
@@ -64,31 +64,31 @@ const (
 
 // AddName accounts for a name in the tree. Implied directories count as entries,
 // since one header can imply thousands.
-func (x *Index) AddName(name string, depth int) error {
-	x.names++
-	if x.names > x.Limits.Entries {
-		return OverLimit("Entries", x.Limits.Entries)
+func (b *Budget) AddName(name string, depth int) error {
+	b.names++
+	if b.names > b.Limits.Entries {
+		return OverLimit("Entries", b.Limits.Entries)
 	}
-	if int64(depth) > x.Limits.PathDepth {
-		return OverLimit("PathDepth", x.Limits.PathDepth)
+	if int64(depth) > b.Limits.PathDepth {
+		return OverLimit("PathDepth", b.Limits.PathDepth)
 	}
-	return x.AddBytes(nameBytes + len(name))
+	return b.AddBytes(nameBytes + len(name))
 }
 
 // AddSymlink accounts for a symlink's text.
-func (x *Index) AddSymlink(text string) error { return x.AddBytes(symlinkBytes + len(text)) }
+func (b *Budget) AddSymlink(text string) error { return b.AddBytes(symlinkBytes + len(text)) }
 
 // AddDir accounts for a listed directory's attributes.
-func (x *Index) AddDir(xattrs []Xattr) error { return x.AddBytes(dirBytes + XattrFootprint(xattrs)) }
+func (b *Budget) AddDir(xattrs []Xattr) error { return b.AddBytes(dirBytes + XattrFootprint(xattrs)) }
 
 // XattrFootprint estimates the memory that the xattrs take.
 func XattrFootprint(xattrs []Xattr) int { return xattrBytes*len(xattrs) + XattrBytes(xattrs) }
 
 // AddBytes accounts for n more bytes.
-func (x *Index) AddBytes(n int) error {
-	x.bytes += int64(n)
-	if x.bytes > x.Limits.IndexBytes {
-		return OverLimit("IndexBytes", x.Limits.IndexBytes)
+func (b *Budget) AddBytes(n int) error {
+	b.bytes += int64(n)
+	if b.bytes > b.Limits.IndexBytes {
+		return OverLimit("IndexBytes", b.Limits.IndexBytes)
 	}
 	return nil
 }

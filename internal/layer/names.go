@@ -97,8 +97,8 @@ func Classify(name string) (kind Kind, subject string, err error) {
 	return Whiteout, Join(dir, deleted), nil
 }
 
-// Spell is the reverse of Classify.
-func Spell(kind Kind, subject string) string {
+// TarName is the reverse of Classify.
+func TarName(kind Kind, subject string) string {
 	switch kind {
 	case Whiteout:
 		dir, base := Split(subject)

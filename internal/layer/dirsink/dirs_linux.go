@@ -52,7 +52,7 @@ func (s *Sink) ListDir(n *tree.Node, attrs layer.Attrs) error {
 		return err
 	}
 	s.stateOf(n).listed = &attrs
-	return s.opts.Index.AddDir(attrs.Xattrs)
+	return s.opts.Budget.AddDir(attrs.Xattrs)
 }
 
 // MakeDir puts n on disk, open to its owner until LeaveDir gives it its attributes.

@@ -35,7 +35,7 @@ type lossLog struct {
 	allowed LossKind
 	mutex   sync.Mutex
 	losses  []Loss
-	index   layer.Index
+	budget  layer.Budget
 }
 
 // lossBytes covers a Loss, its error, and its copy in the caller's result.
@@ -49,7 +49,7 @@ func (l *lossLog) add(what string, loss Loss) error {
 	l.mutex.Lock()
 	defer l.mutex.Unlock()
 	l.losses = append(l.losses, loss)
-	return l.index.AddBytes(lossBytes + len(loss.Path) + len(loss.Xattr))
+	return l.budget.AddBytes(lossBytes + len(loss.Path) + len(loss.Xattr))
 }
 
 func (l *lossLog) addXattr(kind LossKind, path, name string, cause error) error {

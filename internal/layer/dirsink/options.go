@@ -26,8 +26,8 @@ type Options struct {
 	// StartWriteback begins to flush large files while the rest is unpacked.
 	StartWriteback bool
 
-	// Index accounts for the sink's memory, and has the limits.
-	Index     *layer.Index
+	// Budget accounts for the sink's memory, and has the limits.
+	Budget    *layer.Budget
 	Irregular *layer.Irregularities
 }
 

@@ -41,12 +41,12 @@ type Sink struct {
 // New returns a Sink for the open directory root, which existed before or was
 // made for the layer. The caller must call Close.
 func New(ctx context.Context, root int, existed bool, opts Options) (*Sink, error) {
-	lowers, err := merged.New(ctx, merged.Options{Format: opts.Format, Layers: opts.Lowers, Limits: opts.Index.Limits, Lazy: true})
+	lowers, err := merged.New(ctx, merged.Options{Format: opts.Format, Layers: opts.Lowers, Limits: opts.Budget.Limits, Lazy: true})
 	if err != nil {
 		return nil, err
 	}
 	s := &Sink{ctx: ctx, opts: opts, euid: os.Geteuid(), rootFD: root, lowers: lowers, dirs: map[*tree.Node]*dirState{}}
-	s.losses = lossLog{allowed: opts.AllowLoss | ForeignXattrs, index: layer.Index{Limits: opts.Index.Limits}}
+	s.losses = lossLog{allowed: opts.AllowLoss | ForeignXattrs, budget: layer.Budget{Limits: opts.Budget.Limits}}
 	s.workers = newWorkers(ctx, opts.Workers, s.runQueued)
 	if err := s.start(existed); err != nil {
 		s.Close()
@@ -66,7 +66,7 @@ func (s *Sink) start(existed bool) error {
 		LowersUnknown: len(s.opts.Lowers) == 0 && !s.opts.Base,
 		InPlace:       s.isFlat(),
 		IgnoreRoot:    s.opts.IgnoreRoot,
-		Index:         s.opts.Index,
+		Budget:        s.opts.Budget,
 		Irregular:     s.opts.Irregular,
 	})
 	root := s.tree.Root()

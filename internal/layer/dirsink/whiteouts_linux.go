@@ -46,7 +46,7 @@ func (s *Sink) planCover(dir tree.Dir) (cover, error) {
 	}
 	lower, err := s.tree.Lower(dir.Node)
 	opaque := dir.Emptied || !fileOf(lower).IsDir()
-	if opaque && !under.Marks.Opaque {
+	if opaque && !under.Private.Opaque {
 		under = nil // this marker is the lowest
 	}
 	return cover{opaque: opaque, under: under}, err
@@ -66,7 +66,7 @@ func (s *Sink) writeCover(dir dirfd.Inode, c cover) error {
 		err = dir.SetXattr(f.Xattr(format.OriginXattr), "")
 	}
 	if isRefusal(err) {
-		return fmt.Errorf("the mark that hides lower files %w: %w", layer.ErrLoss, err)
+		return fmt.Errorf("the marker that hides lower files %w: %w", layer.ErrLoss, err)
 	}
 	return err
 }

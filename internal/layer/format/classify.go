@@ -13,7 +13,7 @@ type Info struct {
 	// Entry has no Path, and its Xattrs are the file's own, unescaped. Its Kind is
 	// Whiteout if the inode is one of overlay's whiteouts, under whatever name.
 	layer.Entry
-	Marks    Marks
+	Private  PrivateXattrs
 	Identity layer.Inode
 	Links    uint64
 	// OwnerErr is set if the owner, the group or an id in an ACL is a stand-in for
@@ -31,9 +31,9 @@ func (i *Info) IsLinked() bool { return i.Links > 1 && !i.IsDir() }
 // a metacopy file, or the contents of a renamed directory.
 func (i *Info) NeedsLowers() bool {
 	if i.IsDir() {
-		return i.Marks.Redirect != "" && !i.Marks.Opaque
+		return i.Private.Redirect != "" && !i.Private.Opaque
 	}
-	return i.Type == layer.TypeFile && i.Marks.Metacopy
+	return i.Type == layer.TypeFile && i.Private.Metacopy
 }
 
 // EntryAt returns the inode as a source gives it, but for the descriptors.
@@ -54,8 +54,8 @@ func (i *Info) EntryAt(path string) *layer.Entry {
 // SetXattrs completes an Info that has its type, size and device numbers with what
 // its stored xattrs say.
 func (f Format) SetXattrs(info *Info, stored []layer.Xattr) {
-	info.Marks, info.Xattrs = f.SplitXattrs(stored)
-	if f.IsDeviceWhiteout(&info.Entry) || info.Marks.Whiteout && f.MayBeXattrWhiteout(&info.Entry) {
+	info.Private, info.Xattrs = f.SplitXattrs(stored)
+	if f.IsDeviceWhiteout(&info.Entry) || info.Private.Whiteout && f.MayBeXattrWhiteout(&info.Entry) {
 		info.Kind = layer.Whiteout
 	}
 }
@@ -102,7 +102,7 @@ func (f Format) ClassifyAlone(path string, info *Info) (kind layer.Kind, subject
 	dir, name := layer.Split(path)
 	parentKind, _, err := layer.Classify(dir)
 	switch {
-	case path == "" && info.Marks.Origin:
+	case path == "" && info.Private.Origin:
 		return 0, "", fmt.Errorf("%w: the directory was mounted with index=on; use Diff with Lowers", layer.ErrHiddenLinks)
 	case path == "":
 		return layer.Ordinary, "", f.CheckRoot(info)
@@ -123,7 +123,7 @@ func (f Format) ClassifyAlone(path string, info *Info) (kind layer.Kind, subject
 		return layer.Opaque, dir, nil
 	case kind == layer.Ordinary && info.NeedsLowers():
 		return 0, "", fmt.Errorf("a metacopy file or a renamed directory %w; use Diff with Lowers", layer.ErrNeedsLowers)
-	case info.IsDir() && info.Marks.Opaque:
+	case info.IsDir() && info.Private.Opaque:
 		return layer.Opaque, path, nil
 	}
 	return kind, layer.Join(dir, subject), nil
@@ -132,7 +132,7 @@ func (f Format) ClassifyAlone(path string, info *Info) (kind layer.Kind, subject
 // CheckRoot refuses a root directory that was mounted in the other overlay format,
 // whose opaque directories would pass for ordinary ones.
 func (f Format) CheckRoot(root *Info) error {
-	if !f.IsOverlay() || root.Marks.Any {
+	if !f.IsOverlay() || root.Private.Any {
 		return nil
 	}
 	other := Overlay

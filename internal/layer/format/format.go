@@ -94,8 +94,9 @@ func CheckSymlink(text string) error {
 	return fmt.Errorf("%w: %w: a symlink takes %d bytes, not %d", layer.ErrUnrepresentable, syscall.ENAMETOOLONG, symlinkMax, len(text))
 }
 
-// Marks is what overlay's own xattrs say about an inode.
-type Marks struct {
+// PrivateXattrs is what overlay's own xattrs, which the kernel calls private, say
+// about an inode.
+type PrivateXattrs struct {
 	Any      bool // there are some, if only bookkeeping
 	Opaque   bool
 	Whiteout bool // if the inode is an empty regular file
@@ -114,9 +115,9 @@ type Marks struct {
 
 // SplitXattrs separates stored xattrs into the file's own, unescaped, and the
 // bookkeeping of overlayfs and fuse-overlayfs.
-func (f Format) SplitXattrs(stored []layer.Xattr) (marks Marks, xattrs []layer.Xattr) {
+func (f Format) SplitXattrs(stored []layer.Xattr) (private PrivateXattrs, xattrs []layer.Xattr) {
 	if !f.IsOverlay() || len(stored) == 0 {
-		return marks, stored
+		return private, stored
 	}
 	for _, x := range stored {
 		name, own := strings.CutPrefix(x.Name, f.Xattr(""))
@@ -126,30 +127,30 @@ func (f Format) SplitXattrs(stored []layer.Xattr) (marks Marks, xattrs []layer.X
 			x.Name = f.Xattr(original)
 			xattrs = append(xattrs, x)
 		case own:
-			marks.add(name, x)
-		case !marks.addFUSE(x):
+			private.add(name, x)
+		case !private.addFUSE(x):
 			xattrs = append(xattrs, x)
 		}
 	}
-	return marks, xattrs
+	return private, xattrs
 }
 
 // add records one of overlay's own xattrs, whose name is given without the prefix.
-func (m *Marks) add(name string, x layer.Xattr) {
-	m.Any = true
+func (p *PrivateXattrs) add(name string, x layer.Xattr) {
+	p.Any = true
 	switch name {
 	case OpaqueXattr:
-		m.Opaque = saysOpaque(x)
+		p.Opaque = saysOpaque(x)
 	case WhiteoutXattr:
-		m.Whiteout = true
+		p.Whiteout = true
 	case metacopyXattr:
-		m.Metacopy = true
+		p.Metacopy = true
 	case OriginXattr:
-		m.Origin = true
+		p.Origin = true
 	case redirectXattr:
-		m.Redirect, m.RedirectErr = x.Value, x.Err
+		p.Redirect, p.RedirectErr = x.Value, x.Err
 	case impureXattr, uuidXattr:
-		m.Kernel = true
+		p.Kernel = true
 	}
 }
 

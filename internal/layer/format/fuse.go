@@ -30,13 +30,13 @@ const (
 )
 
 // addFUSE records the xattr if it is one of fuse-overlayfs's.
-func (m *Marks) addFUSE(x layer.Xattr) bool {
+func (p *PrivateXattrs) addFUSE(x layer.Xattr) bool {
 	if x.Name != fuseOriginXattr && x.Name != fuseOpaqueXattr {
 		return false
 	}
-	m.Any, m.FUSE = true, true
+	p.Any, p.FUSE = true, true
 	if x.Name == fuseOpaqueXattr {
-		m.FUSEOpaque = saysOpaque(x)
+		p.FUSEOpaque = saysOpaque(x)
 	}
 	return true
 }
@@ -46,12 +46,12 @@ func (m *Marks) addFUSE(x layer.Xattr) bool {
 func AsFUSE(info Info) Info {
 	info.Xattrs = slices.DeleteFunc(slices.Clone(info.Xattrs), func(x layer.Xattr) bool {
 		if x.Name != Overlay.Xattr(OpaqueXattr) && x.Name != OverlayUser.Xattr(OpaqueXattr) {
-			return info.Marks.addFUSE(x)
+			return info.Private.addFUSE(x)
 		}
-		info.Marks.add(OpaqueXattr, x)
+		info.Private.add(OpaqueXattr, x)
 		return true
 	})
-	info.Marks.Opaque = info.Marks.Opaque || info.Marks.FUSEOpaque
+	info.Private.Opaque = info.Private.Opaque || info.Private.FUSEOpaque
 	if Overlay.IsDeviceWhiteout(&info.Entry) {
 		info.Kind = layer.Whiteout
 	}

@@ -15,9 +15,9 @@ func TestFUSEOpaqueXattrs(t *testing.T) {
 		for _, name := range []string{"trusted.overlay.opaque", "user.overlay.opaque", "user.fuseoverlayfs.opaque"} {
 			info := Info{Entry: layer.Entry{Type: layer.TypeDir}}
 			f.SetXattrs(&info, []layer.Xattr{{Name: name, Value: "y"}, own})
-			assert.Equal(t, info.Marks.Opaque, f.IsOverlay() && name == f.Xattr(OpaqueXattr), "%d %s", f, name)
+			assert.Equal(t, info.Private.Opaque, f.IsOverlay() && name == f.Xattr(OpaqueXattr), "%d %s", f, name)
 			info = AsFUSE(info)
-			assert.Assert(t, info.Marks.Opaque, "%d %s", f, name)
+			assert.Assert(t, info.Private.Opaque, "%d %s", f, name)
 			assert.DeepEqual(t, info.Xattrs, []layer.Xattr{own})
 		}
 	}

@@ -9,7 +9,7 @@ import (
 )
 
 // Under returns the directory that aufs would merge with a new one called name,
-// in a layer on top of dir, or nil. It is Marks.Opaque if any part has a marker.
+// in a layer on top of dir, or nil. It is Private.Opaque if any part has a marker.
 func (v *View) Under(dir *File, name string) (*File, error) {
 	if !dir.IsDir() || !v.mayShow(name) {
 		return nil, nil
@@ -42,12 +42,12 @@ func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
 		case exists && !isDir && found == nil && !dirsOnly:
 			return v.describeKnown(at, &st)
 		case isDir:
-			var marked bool
-			found, marked, err = v.mergeAUFS(found, at, &st)
+			var hasMarker bool
+			found, hasMarker, err = v.mergeAUFS(found, at, &st)
 			if err != nil {
 				return nil, err
 			}
-			if marked {
+			if hasMarker {
 				partsToMarker = len(found.dir.parts)
 			}
 		}
@@ -67,14 +67,14 @@ func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
 	}
 	if partsToMarker > 0 {
 		found.dir.parts = found.dir.parts[:partsToMarker]
-		found.dir.sealed, found.Marks.Opaque = true, true
+		found.dir.sealed, found.Private.Opaque = true, true
 	}
 	return found, nil
 }
 
 // mergeAUFS adds the directory at a location to found, which may be nil, and
 // reports whether it holds an opaque marker.
-func (v *View) mergeAUFS(found *File, at location, st *unix.Stat_t) (_ *File, marked bool, err error) {
+func (v *View) mergeAUFS(found *File, at location, st *unix.Stat_t) (_ *File, hasMarker bool, err error) {
 	p := at.asPart(idOf(st))
 	if found == nil {
 		found, err = v.describeKnown(at, st)
@@ -85,10 +85,10 @@ func (v *View) mergeAUFS(found *File, at location, st *unix.Stat_t) (_ *File, ma
 	} else if err := v.addPart(found.dir, p); err != nil {
 		return nil, false, err
 	}
-	_, marked, err = v.stat(location{p, layer.OpaqueName})
+	_, hasMarker, err = v.stat(location{p, layer.OpaqueName})
 	if errors.Is(err, unix.EACCES) {
 		// Without permission to look inside, nothing in it is looked up either.
 		return found, false, nil
 	}
-	return found, marked, err
+	return found, hasMarker, err
 }

@@ -128,7 +128,7 @@ func (v *View) openListed(dir *File, name Name) (*File, error) {
 		return nil, err
 	}
 	info, err := v.inspector.Describe(dirfd.Inode{FD: fd}, at.dir.layer, &st)
-	if err == nil && info.Kind == layer.Ordinary && !info.Marks.Metacopy {
+	if err == nil && info.Kind == layer.Ordinary && !info.Private.Metacopy {
 		return &File{Info: info, location: at, fd: fd, isOpen: true}, nil
 	}
 	unix.Close(fd)

@@ -10,8 +10,8 @@ import (
 	"github.com/unionkit/unionkit/internal/layer"
 )
 
-// place is a path in one layer.
-type place struct {
+// layerPath is a path in one layer.
+type layerPath struct {
 	layer int
 	path  string
 }
@@ -27,7 +27,7 @@ func (f *File) id() fileID { return fileID{f.Identity.Dev, f.Identity.Ino} }
 
 // part is a directory of one layer.
 type part struct {
-	place
+	layerPath
 	id fileID
 }
 
@@ -42,7 +42,7 @@ type location struct {
 func (l location) path() string { return layer.Join(l.dir.path, l.name) }
 
 // asPart returns the directory that was found at the location.
-func (l location) asPart(id fileID) part { return part{place{l.dir.layer, l.path()}, id} }
+func (l location) asPart(id fileID) part { return part{layerPath{l.dir.layer, l.path()}, id} }
 
 // directory is a merged directory: the parts found so far, and the search for the
 // others.
@@ -125,7 +125,7 @@ type Backdrop struct {
 	Sealed bool
 	// Renamed says that some of its contents come from another path.
 	Renamed bool
-	parts   []place
+	parts   []layerPath
 }
 
 // Equal reports whether two directories show the same parts of those layers.
@@ -148,7 +148,7 @@ func (v *View) Backdrop(dir *File, top int) (Backdrop, error) {
 			return backdrop, nil
 		}
 		if p.layer >= top {
-			backdrop.parts = append(backdrop.parts, p.place)
+			backdrop.parts = append(backdrop.parts, p.layerPath)
 		}
 	}
 }

@@ -123,7 +123,7 @@ func (v *View) describeKnown(l location, st *unix.Stat_t) (*File, error) {
 	err := v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
 		file.Info, err = v.inspector.Describe(inode, l.dir.layer, st)
 		if err != nil || v.guard == nil {
-			return cmp.Or(err, file.Marks.RedirectErr)
+			return cmp.Or(err, file.Private.RedirectErr)
 		}
 		// An ACL follows the mode, so keep what it was before any was added.
 		index := slices.IndexFunc(file.Xattrs, func(x layer.Xattr) bool { return x.Name == layer.AccessACL })
@@ -149,26 +149,26 @@ func (f *File) xattrError() error {
 			return fmt.Errorf("xattr %q: %w", x.Name, x.Err)
 		}
 	}
-	return f.Marks.RedirectErr
+	return f.Private.RedirectErr
 }
 
-// readDirMarks reads no more of a directory than it takes to merge it.
-func (v *View) readDirMarks(l location, st *unix.Stat_t) (marks format.Marks, err error) {
+// readPrivateOfDir reads no more of a directory than it takes to merge it.
+func (v *View) readPrivateOfDir(l location, st *unix.Stat_t) (private format.PrivateXattrs, err error) {
 	if v.fuse { // which obeys more xattrs than the format's own
 		dir, err := v.describeKnown(l, st)
 		if err != nil {
-			return marks, err
+			return private, err
 		}
-		return dir.Marks, nil
+		return dir.Private, nil
 	}
 	err = v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
-		marks, err = v.format.ReadDirMarks(inode)
-		return cmp.Or(err, marks.RedirectErr)
+		private, err = v.format.ReadPrivateOfDir(inode)
+		return cmp.Or(err, private.RedirectErr)
 	})
 	if err != nil {
-		return marks, v.errorAt(l, err)
+		return private, v.errorAt(l, err)
 	}
-	return marks, nil
+	return private, nil
 }
 
 // openListing opens a part for reading its names.

@@ -15,9 +15,9 @@ func (v *View) isFUSEOpaque(at location, id fileID) (bool, error) {
 	if !v.fuse {
 		return false, nil
 	}
-	marked, err := v.isFUSEFile(location{at.asPart(id), layer.OpaqueName})
-	if marked || err != nil {
-		return marked, err
+	hasMarker, err := v.isFUSEFile(location{at.asPart(id), layer.OpaqueName})
+	if hasMarker || err != nil {
+		return hasMarker, err
 	}
 	return v.hasFUSEWhiteout(at)
 }

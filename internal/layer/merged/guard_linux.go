@@ -34,10 +34,10 @@ func (g *guard) stat(layerIndex int, inode dirfd.Inode) (unix.Stat_t, error) {
 // openDenied opens a directory below one that denies its owner access. Each step
 // then takes two changes of mode, so a walk that is on its way up goes through "..".
 // The caller checks where that has led.
-func (v *View) openDenied(p place) (int, error) {
+func (v *View) openDenied(p layerPath) (int, error) {
 	child := v.openDirs.acquire(func(open part) bool {
 		parentPath, _ := layer.Split(open.path)
-		return open.path != "" && p == place{open.layer, parentPath}
+		return open.path != "" && p == layerPath{open.layer, parentPath}
 	})
 	if child == nil {
 		return v.openStepwise(p)
@@ -47,19 +47,19 @@ func (v *View) openDenied(p place) (int, error) {
 }
 
 // openStepwise goes down to a directory from the nearest open one above it.
-func (v *View) openStepwise(p place) (int, error) {
+func (v *View) openStepwise(p layerPath) (int, error) {
 	if p.path == "" {
 		root := v.inodeAt(v.paths[p.layer])
 		return dirfd.Open(root.FD, root.Name, unix.O_PATH|unix.O_DIRECTORY, 0)
 	}
 	parentPath, name := layer.Split(p.path)
-	parentPlace := place{p.layer, parentPath}
-	kept := v.openDirs.acquireAt(parentPlace)
+	above := layerPath{p.layer, parentPath}
+	kept := v.openDirs.acquireAt(above)
 	if kept != nil {
 		defer v.openDirs.release(kept)
 		return v.guard.openDir(kept.fd, name)
 	}
-	parent, err := v.openStepwise(parentPlace)
+	parent, err := v.openStepwise(above)
 	if err != nil {
 		return -1, err
 	}

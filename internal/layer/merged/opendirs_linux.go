@@ -24,7 +24,7 @@ func openDirLimit(opts Options) int {
 // isDeep reports whether a directory is better reached from its open parent. The
 // kernel takes a step for each component of a path, so going down a chain by full
 // paths takes time quadratic in its length.
-func (p place) isDeep() bool {
+func (p layerPath) isDeep() bool {
 	const depth = 64
 	return strings.Count(p.path, "/") >= depth
 }
@@ -58,9 +58,9 @@ func (o *openDirs) acquire(matches func(part) bool) *openDir {
 	return nil
 }
 
-// acquireAt is acquire for the directory at a place.
-func (o *openDirs) acquireAt(p place) *openDir {
-	return o.acquire(func(open part) bool { return open.place == p })
+// acquireAt is acquire for the directory at a path in a layer.
+func (o *openDirs) acquireAt(p layerPath) *openDir {
+	return o.acquire(func(open part) bool { return open.layerPath == p })
 }
 
 // keep takes over a descriptor of p. The caller must release the result.
@@ -103,9 +103,9 @@ func (v *View) openPart(p part) (*openDir, error) {
 	if dir != nil {
 		return dir, nil
 	}
-	fd, err := v.openPlace(p.place)
+	fd, err := v.openLayerPath(p.layerPath)
 	if v.guard != nil && errors.Is(err, unix.EACCES) {
-		fd, err = v.openDenied(p.place)
+		fd, err = v.openDenied(p.layerPath)
 	}
 	if err != nil {
 		return nil, err
@@ -121,11 +121,11 @@ func (v *View) openPart(p part) (*openDir, error) {
 	return v.openDirs.keep(p, fd), nil
 }
 
-func (v *View) openPlace(p place) (fd int, err error) {
+func (v *View) openLayerPath(p layerPath) (fd int, err error) {
 	const flags = unix.O_PATH | unix.O_DIRECTORY
 	if p.isDeep() {
 		parentPath, name := layer.Split(p.path)
-		parent := v.openDirs.acquireAt(place{p.layer, parentPath})
+		parent := v.openDirs.acquireAt(layerPath{p.layer, parentPath})
 		if parent != nil {
 			defer v.openDirs.release(parent)
 			return dirfd.Open(parent.fd, name, flags, 0)

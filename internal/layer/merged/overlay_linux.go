@@ -26,13 +26,13 @@ func (v *View) lookupOverlay(s search) (*File, error) {
 		return nil, err
 	}
 	if !file.IsDir() {
-		if file.Marks.Metacopy {
+		if file.Private.Metacopy {
 			file.rest = s
 		}
 		return file, nil
 	}
 	file.dir = &directory{parts: []part{file.location.asPart(file.id())}}
-	if err := v.continueBelow(file.dir, file.location, file.id(), file.Marks, s); err != nil {
+	if err := v.continueBelow(file.dir, file.location, file.id(), file.Private, s); err != nil {
 		return nil, err
 	}
 	return file, nil
@@ -60,20 +60,20 @@ func (v *View) findNext(s *search) (*File, error) {
 }
 
 // continueBelow sets where d goes on beneath its last part, which was found at the
-// given location by s and has the given marks.
-func (v *View) continueBelow(d *directory, at location, id fileID, marks format.Marks, s search) error {
+// given location by s and has the given private xattrs.
+func (v *View) continueBelow(d *directory, at location, id fileID, private format.PrivateXattrs, s search) error {
 	opaque, err := v.isFUSEOpaque(at, id)
 	switch {
 	case err != nil:
 		return err
-	case opaque || marks.Opaque:
+	case opaque || private.Opaque:
 		d.rest, d.sealed = search{}, true
 		return nil
-	case marks.Redirect == "":
+	case private.Redirect == "":
 		d.rest = s
 		return nil
 	}
-	source, err := v.redirect(s, at.dir.layer, marks.Redirect)
+	source, err := v.redirect(s, at.dir.layer, private.Redirect)
 	if err != nil {
 		return err
 	}
@@ -83,7 +83,7 @@ func (v *View) continueBelow(d *directory, at location, id fileID, marks format.
 		return err
 	}
 	if !found {
-		return fmt.Errorf("%w: %q is a renamed directory, and no lower layer has %s", layer.ErrNeedsLowers, at.path(), marks.Redirect)
+		return fmt.Errorf("%w: %q is a renamed directory, and no lower layer has %s", layer.ErrNeedsLowers, at.path(), private.Redirect)
 	}
 	d.rest, d.renamed = source, true
 	return nil
@@ -109,7 +109,7 @@ func (v *View) findNextPart(d *directory) error {
 		d.rest, d.sealed = search{}, s.in.sealed
 		return nil
 	}
-	// To a caller who cannot see the marks, an opaque directory would look ordinary.
+	// To a caller who cannot see those xattrs, an opaque directory would look ordinary.
 	if err := v.checkReadable(); err != nil {
 		return err
 	}
@@ -127,12 +127,12 @@ func (v *View) findNextPart(d *directory) error {
 		d.rest, d.sealed = search{}, true
 		return nil
 	}
-	marks, err := v.readDirMarks(at, &st)
+	private, err := v.readPrivateOfDir(at, &st)
 	if err != nil {
 		return err
 	}
 	previous := d.rest
-	if err := v.continueBelow(d, at, idOf(&st), marks, s); err != nil {
+	if err := v.continueBelow(d, at, idOf(&st), private, s); err != nil {
 		return err
 	}
 	if err := v.addPart(d, at.asPart(idOf(&st))); err != nil {
@@ -152,7 +152,7 @@ func (v *View) redirect(s search, from int, redirect string) (search, error) {
 		var err error
 		parent, name = layer.Split(path)
 		s.next = 0
-		s.in, err = v.directoryAt(place{from + 1, parent})
+		s.in, err = v.directoryAt(layerPath{from + 1, parent})
 		if err != nil {
 			return search{}, err
 		}
@@ -167,7 +167,7 @@ func (v *View) redirect(s search, from int, redirect string) (search, error) {
 // directoryAt returns the directory that the layers from p's downwards show at its
 // path, or nil. It remembers its answers: renames nested in every layer would
 // otherwise take exponential time.
-func (v *View) directoryAt(p place) (*directory, error) {
+func (v *View) directoryAt(p layerPath) (*directory, error) {
 	known, ok := v.redirects.Load(p)
 	if ok {
 		return known.(*directory), nil
@@ -203,7 +203,7 @@ func (v *View) descend(dir *directory, path string) (_ *directory, size int, _ e
 
 // findData returns the file that holds a regular file's contents.
 func (v *View) findData(file *File) (*File, error) {
-	for file.Marks.Metacopy {
+	for file.Private.Metacopy {
 		source, err := v.findBelowMetacopy(file)
 		if err != nil {
 			return nil, err
@@ -217,7 +217,7 @@ func (v *View) findData(file *File) (*File, error) {
 }
 
 func (v *View) findBelowMetacopy(file *File) (source *File, err error) {
-	s, redirect := file.rest, file.Marks.Redirect
+	s, redirect := file.rest, file.Private.Redirect
 	if file.Identity.Layer >= v.layers {
 		return nil, nil // a data-only layer has nothing below it
 	}

@@ -57,7 +57,7 @@ type View struct {
 	openDirs openDirs
 
 	checkReadable func() error
-	redirects     sync.Map // from a place to the *directory there
+	redirects     sync.Map // from a layerPath to the *directory there
 	memory        atomic.Int64
 }
 
@@ -81,7 +81,7 @@ func (f *File) Footprint() int {
 	if f == nil {
 		return 0
 	}
-	size := int(unsafe.Sizeof(*f)) + len(f.location.name) + len(f.Link) + len(f.Marks.Redirect) + layer.XattrBytes(f.Xattrs)
+	size := int(unsafe.Sizeof(*f)) + len(f.location.name) + len(f.Link) + len(f.Private.Redirect) + layer.XattrBytes(f.Xattrs)
 	if f.dir != nil {
 		size += int(unsafe.Sizeof(*f.dir)) + partSize + len(f.location.dir.path) + len(f.location.name)
 	}

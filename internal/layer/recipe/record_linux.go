@@ -35,9 +35,9 @@ const (
 // Recorder is an io.Writer for every byte of a tar, in order. The caller must
 // call Close.
 type Recorder struct {
-	ctx   context.Context
-	root  int
-	index *layer.Index
+	ctx    context.Context
+	root   int
+	budget *layer.Budget
 
 	blocks    *blockWriter
 	draftTail bytes.Buffer
@@ -60,8 +60,8 @@ type asideItem struct {
 }
 
 // NewRecorder returns a Recorder for the layer that is built in the open directory root.
-func NewRecorder(ctx context.Context, root int, index *layer.Index) (*Recorder, error) {
-	r := &Recorder{ctx: ctx, root: root, index: index, scratch: -1, setAside: map[string][]asideItem{}}
+func NewRecorder(ctx context.Context, root int, budget *layer.Budget) (*Recorder, error) {
+	r := &Recorder{ctx: ctx, root: root, budget: budget, scratch: -1, setAside: map[string][]asideItem{}}
 	var err error
 	r.blocks, err = newBlockWriter(&r.draftTail)
 	return r, err
@@ -78,7 +78,7 @@ func (r *Recorder) ExpectFile(path func() string, e *layer.Entry) error {
 	}
 	// Through symlinks, a short name can stand for a path of any length.
 	stored := path()
-	if err := r.index.Limits.CheckPath(stored); err != nil {
+	if err := r.budget.Limits.CheckPath(stored); err != nil {
 		return err
 	}
 	r.files++
@@ -183,7 +183,7 @@ func (r *Recorder) SetAside(path string, inode dirfd.Inode) error {
 	r.setAside[path] = append(r.setAside[path], asideItem{number: r.setAsideNext, filesBefore: r.files})
 	r.setAsideNext++
 	const itemBytes = 128
-	return r.index.AddBytes(itemBytes + len(path))
+	return r.budget.AddBytes(itemBytes + len(path))
 }
 
 // asidePath returns where the nth recorded file is if it has been set aside, or

@@ -112,7 +112,7 @@ func (d *dirFile) ReadDir(count int) (entries []fs.DirEntry, err error) {
 			return err
 		}
 		// The entries hold their xattrs, which a layer can make large.
-		memory := layer.Index{Limits: d.fs.limits}
+		memory := layer.Budget{Limits: d.fs.limits}
 		for len(d.unread) > 0 && (count <= 0 || len(entries) < count) {
 			name := d.unread[0]
 			file, err := d.fs.view.LookupListed(d.info.file, name)

@@ -77,7 +77,7 @@ func (c *comparison) visit(path string, newer, older *merged.File) error {
 	}
 	// A socket is left out of the layer, so what it replaced must be deleted.
 	if newer.Type == layer.TypeSocket && older != nil {
-		if err := c.addMark(layer.Whiteout, path); err != nil {
+		if err := c.addDeletion(layer.Whiteout, path); err != nil {
 			return err
 		}
 	}
@@ -92,7 +92,7 @@ func (c *comparison) visitDir(path string, newDir, oldDir *merged.File) error {
 				if kept {
 					continue
 				}
-				if err := c.addMark(layer.Whiteout, layer.Join(path, name.Name)); err != nil {
+				if err := c.addDeletion(layer.Whiteout, layer.Join(path, name.Name)); err != nil {
 					return err
 				}
 			}

@@ -31,9 +31,9 @@ type squasher struct {
 	view      *merged.View
 	top       int // how many layers are squashed
 	hasLowers bool
-	// add and addMark are those of an output.
-	add     func(path string, file *merged.File, unchanged bool, addContents func() error) error
-	addMark func(kind layer.Kind, path string) error
+	// add and addDeletion are those of an output.
+	add         func(path string, file *merged.File, unchanged bool, addContents func() error) error
+	addDeletion func(kind layer.Kind, path string) error
 	// alsoVisit has, by directory, the names that lead to hard links in the lowers.
 	alsoVisit map[string][]string
 }
@@ -56,7 +56,7 @@ func (s Stack) Squash(ctx context.Context, top int, sink layer.Sink) error {
 		return err
 	}
 	out := &output{s, ctx, sink}
-	pass := &squasher{view: s.View, top: top, hasLowers: lowerRoot != nil, add: out.add, addMark: out.addMark}
+	pass := &squasher{view: s.View, top: top, hasLowers: lowerRoot != nil, add: out.add, addDeletion: out.addDeletion}
 	if pass.hasLowers {
 		pass.alsoVisit, err = s.findLinkedNames(top, root, lowerRoot)
 		if err != nil {
@@ -72,7 +72,7 @@ func (s Stack) Squash(ctx context.Context, top int, sink layer.Sink) error {
 // findLinkedNames is the first pass. It returns the second's alsoVisit.
 func (s Stack) findLinkedNames(top int, root, lowerRoot *merged.File) (map[string][]string, error) {
 	linkCounts := map[layer.Inode]uint64{}
-	pass := &squasher{view: s.View, top: top, hasLowers: true, addMark: func(layer.Kind, string) error { return nil }}
+	pass := &squasher{view: s.View, top: top, hasLowers: true, addDeletion: func(layer.Kind, string) error { return nil }}
 	pass.add = func(path string, file *merged.File, _ bool, addContents func() error) error {
 		if err := s.Limits.CheckPath(path); err != nil {
 			return named(path, err)
@@ -139,7 +139,7 @@ func (s *squasher) visitContents(path string, file *merged.File, under below) er
 	}
 	hides, err := s.view.HasEntries(under.file)
 	if err == nil && (hides || under.unknown) {
-		err = s.addMark(layer.Opaque, path)
+		err = s.addDeletion(layer.Opaque, path)
 	}
 	if err != nil {
 		return err
@@ -181,7 +181,7 @@ func (s *squasher) addWhiteouts(path string, dir *merged.File, names []merged.Na
 		}
 		lower, err := s.view.Lookup(under.file, name.Name)
 		if err == nil && (lower != nil || under.unknown) {
-			err = s.addMark(layer.Whiteout, layer.Join(path, name.Name))
+			err = s.addDeletion(layer.Whiteout, layer.Join(path, name.Name))
 		}
 		if err != nil {
 			return err

@@ -59,8 +59,8 @@ func (o *output) add(path string, file *merged.File, unchanged bool, addContents
 	return o.View.CheckUnwritten(file)
 }
 
-// addMark sends a whiteout or an opaque marker.
-func (o *output) addMark(kind layer.Kind, path string) error {
+// addDeletion sends a whiteout or an opaque marker.
+func (o *output) addDeletion(kind layer.Kind, path string) error {
 	if err := o.checkPath(path); err != nil {
 		return err
 	}

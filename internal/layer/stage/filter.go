@@ -111,7 +111,7 @@ type tarFilter struct {
 	next    layer.Sink
 	filter  func(*tar.Header) (bool, error)
 	decoder tarsource.Decoder
-	index   *layer.Index
+	budget  *layer.Budget
 	root    filteredPath
 	paths   map[filteredName]*filteredPath
 }
@@ -129,18 +129,18 @@ type filteredPath struct {
 }
 
 // FilterTar lets the caller's filter drop or edit the entries of a tar.
-func FilterTar(next layer.Sink, filter func(*tar.Header) (bool, error), decoder tarsource.Decoder, index *layer.Index) layer.Sink {
+func FilterTar(next layer.Sink, filter func(*tar.Header) (bool, error), decoder tarsource.Decoder, budget *layer.Budget) layer.Sink {
 	if filter == nil {
 		return next
 	}
-	return &tarFilter{next: next, filter: filter, decoder: decoder, index: index, paths: map[filteredName]*filteredPath{}}
+	return &tarFilter{next: next, filter: filter, decoder: decoder, budget: budget, paths: map[filteredName]*filteredPath{}}
 }
 
 func (f *tarFilter) Add(e *layer.Entry) error {
 	if e.Kind == layer.Bookkeeping && !e.Stored() {
 		return f.next.Add(e)
 	}
-	name, link := layer.Spell(e.Kind, e.Path), e.Link
+	name, link := layer.TarName(e.Kind, e.Path), e.Link
 	wasFile := e.Stored() && e.Type != layer.TypeDir
 	inDroppedDir, known := f.find(name)
 	if inDroppedDir {
@@ -229,7 +229,7 @@ func (f *tarFilter) record(name string, holdsKept bool) (*filteredPath, error) {
 		parent := path
 		path = f.paths[filteredName{parent, component}]
 		if path == nil {
-			if err := f.index.AddBytes(pathBytes + len(component)); err != nil {
+			if err := f.budget.AddBytes(pathBytes + len(component)); err != nil {
 				return nil, err
 			}
 			path = new(filteredPath)

@@ -17,13 +17,13 @@ type Limiter struct {
 
 	next   layer.Sink
 	limits *layer.Limits
-	index  layer.Index
+	budget layer.Budget
 	dir    string // the latest directory, all of whose components have been counted
 }
 
 // Limit returns a Limiter.
 func Limit(next layer.Sink, limits *layer.Limits) *Limiter {
-	return &Limiter{next: next, limits: limits, index: layer.Index{Limits: limits}}
+	return &Limiter{next: next, limits: limits, budget: layer.Budget{Limits: limits}}
 }
 
 // Add checks an entry and passes it on.
@@ -39,7 +39,7 @@ func (l *Limiter) Add(e *layer.Entry) error {
 	case int64(layer.XattrBytes(e.Xattrs)) > limits.XattrBytes:
 		return layer.OverLimit("XattrBytes", limits.XattrBytes)
 	}
-	if err := limits.CheckPath(layer.Spell(e.Kind, e.Path)); err != nil {
+	if err := limits.CheckPath(layer.TarName(e.Kind, e.Path)); err != nil {
 		return err
 	}
 	if err := l.addImplied(directoryOf(e)); err != nil {
@@ -70,7 +70,7 @@ func (l *Limiter) addName(path string) error {
 	if err := format.Flat.CheckName(name); err != nil {
 		return err
 	}
-	return l.index.AddName(name, strings.Count(path, "/")+1)
+	return l.budget.AddName(name, strings.Count(path, "/")+1)
 }
 
 func (l *Limiter) addEntry(e *layer.Entry) error {
@@ -83,11 +83,11 @@ func (l *Limiter) addEntry(e *layer.Entry) error {
 		}
 	}
 	if e.Type == layer.TypeSymlink {
-		return cmp.Or(format.CheckSymlink(e.Link), l.index.AddSymlink(e.Link))
+		return cmp.Or(format.CheckSymlink(e.Link), l.budget.AddSymlink(e.Link))
 	}
 	if e.Type != layer.TypeDir {
 		return nil
 	}
 	l.dir = e.Path
-	return l.index.AddDir(e.Xattrs)
+	return l.budget.AddDir(e.Xattrs)
 }

@@ -6,7 +6,7 @@ import "github.com/unionkit/unionkit/internal/layer"
 // after every stage that can drop or rename an entry, so a link's target is always
 // in the layer. This is also where Disk.Err is reported.
 func HardLinks(next layer.Sink, limits *layer.Limits) layer.Sink {
-	return &hardLinks{next: next, index: layer.Index{Limits: limits}, targets: map[storedInode]string{}, inodes: map[string]storedInode{}}
+	return &hardLinks{next: next, budget: layer.Budget{Limits: limits}, targets: map[storedInode]string{}, inodes: map[string]storedInode{}}
 }
 
 // storedInode is an inode of the layer that is being written.
@@ -17,7 +17,7 @@ type storedInode struct {
 
 type hardLinks struct {
 	next    layer.Sink
-	index   layer.Index
+	budget  layer.Budget
 	targets map[storedInode]string
 	inodes  map[string]storedInode // the reverse
 }
@@ -46,7 +46,7 @@ func (h *hardLinks) Add(e *layer.Entry) error {
 		return h.next.Add(e)
 	}
 	h.targets[inode], h.inodes[e.Path] = e.Path, inode
-	if err := h.index.AddBytes(overhead + len(e.Path) + len(inode.variant)); err != nil {
+	if err := h.budget.AddBytes(overhead + len(e.Path) + len(inode.variant)); err != nil {
 		return err
 	}
 	return h.next.Add(e)

@@ -47,7 +47,7 @@ func (m *Meter) checkRoom(n int64) error {
 
 func headerOf(e *layer.Entry) tarfile.Header {
 	if e.Kind != layer.Ordinary {
-		return tarfile.Header{Type: layer.TypeFile, Name: layer.Spell(e.Kind, e.Path), Mode: 0o644, ModTime: time.Unix(0, 0)}
+		return tarfile.Header{Type: layer.TypeFile, Name: layer.TarName(e.Kind, e.Path), Mode: 0o644, ModTime: time.Unix(0, 0)}
 	}
 	h := tarfile.Header{
 		Type: e.Type, Name: e.Path, Link: e.Link, Size: e.Size,

@@ -187,7 +187,7 @@ func FromTar(h *tar.Header, limits *layer.Limits) (*layer.Entry, error) {
 
 // ToTar is the reverse of FromTar, for an entry that is a file, whiteout or marker.
 func ToTar(e *layer.Entry) *tar.Header {
-	h := &tar.Header{Typeflag: layer.TypeFile, Name: layer.Spell(e.Kind, e.Path), PAXRecords: map[string]string{}}
+	h := &tar.Header{Typeflag: layer.TypeFile, Name: layer.TarName(e.Kind, e.Path), PAXRecords: map[string]string{}}
 	if !e.Stored() {
 		h.Mode, h.ModTime = 0o644, time.Unix(0, 0)
 		return h

@@ -42,7 +42,7 @@ func (t *Tree) child(parent *Node, name string) (*Node, error) {
 	if n != nil {
 		return n, nil
 	}
-	if err := t.opts.Index.AddName(name, parent.Depth()+1); err != nil {
+	if err := t.opts.Budget.AddName(name, parent.Depth()+1); err != nil {
 		return nil, err
 	}
 	// A clone, so that the node does not keep a whole header alive.

@@ -148,7 +148,7 @@ func (s fakeStore) String() string {
 func newTree(t testing.TB, store Store, lower Lower) *Tree {
 	return New(t.Context(), store, Options{
 		Lower: lower, LowersUnknown: lower == nil,
-		Index: &layer.Index{Limits: defaultLimits(t)}, Irregular: &layer.Irregularities{Strict: true},
+		Budget: &layer.Budget{Limits: defaultLimits(t)}, Irregular: &layer.Irregularities{Strict: true},
 	})
 }
 

@@ -31,10 +31,10 @@ func (t *Tree) Finish() error {
 			return err
 		}
 	}
-	if err := t.setIndirectMarks(); err != nil {
+	if err := t.setIndirectDeletions(); err != nil {
 		return err
 	}
-	if t.root.marked {
+	if t.root.hasMarker {
 		if err := t.spreadRootMarker(); err != nil {
 			return err
 		}
@@ -67,7 +67,7 @@ func (t *Tree) finishDir(n *Node, hidden bool) error {
 }
 
 func (t *Tree) describe(n *Node, hidden bool) (Dir, error) {
-	dir := Dir{Node: n, Hidden: hidden, Emptied: hidden || n.marked, Opaque: n.marked || n.deleted || n.replaced}
+	dir := Dir{Node: n, Hidden: hidden, Emptied: hidden || n.hasMarker, Opaque: n.hasMarker || n.deleted || n.replaced}
 	if n.listed || hidden {
 		return dir, nil
 	}
@@ -119,7 +119,7 @@ func (t *Tree) endsAsDir(n *Node, hidden bool) (bool, error) {
 	case n.made:
 		return true, nil
 	case n.holdsMarker || n.holdsWhiteout:
-		// Marks under a lower file hide nothing, and must not replace it.
+		// Deletions under a lower file hide nothing, and must not replace it.
 		lower, err := t.Lower(n)
 		return lower == nil || isDir(lower), err
 	}

@@ -27,11 +27,11 @@ type Node struct {
 	depth                   int32
 	state                   state
 
-	deleted  bool // by a whiteout
-	replaced bool // by a file, even if a directory has since replaced that
-	marked   bool // by an opaque marker
-	listed   bool // as a directory with attributes
-	made     bool // as a directory in the Store
+	deleted   bool // by a whiteout
+	replaced  bool // by a file, even if a directory has since replaced that
+	hasMarker bool // an opaque one
+	listed    bool // as a directory with attributes
+	made      bool // as a directory in the Store
 
 	holdsMarker   bool // here or further down
 	holdsWhiteout bool // further down
@@ -111,14 +111,14 @@ func (t *Tree) occupy(n *Node, s state, link string) error {
 		return nil
 	}
 	n.ensureDetails().link = strings.Clone(link)
-	return t.opts.Index.AddSymlink(link)
+	return t.opts.Budget.AddSymlink(link)
 }
 
 // forgetContents drops all that is known of n but whether the layer hides it.
 func (t *Tree) forgetContents(n *Node) {
 	t.resolver.forget(n)
 	n.firstChild, n.details, n.state, n.unsorted = nil, nil, untouched, false
-	n.marked, n.listed, n.made, n.lookedUp = false, false, false, false
+	n.hasMarker, n.listed, n.made, n.lookedUp = false, false, false, false
 	n.holdsMarker, n.holdsWhiteout = false, false
 }
 
@@ -156,5 +156,5 @@ func (t *Tree) Lower(n *Node) (Lower, error) {
 		return nil, nil
 	}
 	n.ensureDetails().lower = lower
-	return lower, t.opts.Index.AddBytes(detailsBytes + lower.Footprint())
+	return lower, t.opts.Budget.AddBytes(detailsBytes + lower.Footprint())
 }

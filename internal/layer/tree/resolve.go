@@ -23,13 +23,13 @@ const (
 	forEntry purpose = iota
 	// forLinkTarget sees past the layer's whiteouts, as it would if they came later.
 	forLinkTarget
-	// forMark follows only the lowers' symlinks, and stops at the layer's own files.
-	forMark
-	// forFinalMark is forMark once it is known what other marks hide through symlinks.
-	forFinalMark
+	// forDeletion follows only the lowers' symlinks, and stops at the layer's own files.
+	forDeletion
+	// forFinalDeletion is forDeletion once it is known what other deletions hide through symlinks.
+	forFinalDeletion
 )
 
-func (p purpose) isMark() bool { return p == forMark || p == forFinalMark }
+func (p purpose) isDeletion() bool { return p == forDeletion || p == forFinalDeletion }
 
 var (
 	errReservedName = layer.Unrepresentable("a symlink leads to a name that is reserved for whiteouts")
@@ -133,7 +133,7 @@ func (t *Tree) step(dir position, name string, why purpose) (position, error) {
 		return dir, err
 	}
 	n.walked = true
-	if why.isMark() && n.isOwnFile() {
+	if why.isDeletion() && n.isOwnFile() {
 		return dir, errOwnFile
 	}
 	next := dir
@@ -157,11 +157,11 @@ func (t *Tree) symlinkAt(at position, why purpose) (string, error) {
 	if at.hiddenFrom > 0 {
 		return "", nil
 	}
-	if t.opts.LowersUnknown && !why.isMark() {
+	if t.opts.LowersUnknown && !why.isDeletion() {
 		t.guessedParents = true // that it is no symlink, even if it is listed later
 	}
 	lower, err := t.Lower(n)
-	if why.isMark() && errors.Is(err, fs.ErrPermission) {
+	if why.isDeletion() && errors.Is(err, fs.ErrPermission) {
 		return "", nil // Finish looks again, unless the layer has made that needless
 	}
 	if err != nil || !isSymlink(lower) {

@@ -73,7 +73,7 @@ type Options struct {
 	// IgnoreRoot passes over the root's entry.
 	IgnoreRoot bool
 
-	Index     *layer.Index
+	Budget    *layer.Budget
 	Irregular *layer.Irregularities
 }
 
@@ -86,7 +86,7 @@ type Tree struct {
 	root *Node
 
 	resolver resolver
-	indirect indirectMarks
+	indirect indirectDeletions
 
 	guessedParents bool
 	firstOpaque    *Node
@@ -116,13 +116,13 @@ func (t *Tree) Add(e *layer.Entry) error {
 	t.resolver.entries++
 	switch {
 	case e.Kind == layer.Whiteout || e.Kind == layer.Opaque:
-		return t.addMark(mark{e.Kind, e.Path})
+		return t.addDeletion(deletion{e.Kind, e.Path})
 	case !e.Stored(), e.Path == "" && t.opts.IgnoreRoot:
 		return nil
 	case e.Path == "":
 		return t.addDir(t.root, e)
 	}
-	n, err := t.place(e)
+	n, err := t.nodeFor(e)
 	switch {
 	case errors.Is(err, errReservedName):
 		return t.opts.Irregular.Tolerate(e.Path, err)
@@ -136,8 +136,8 @@ func (t *Tree) Add(e *layer.Entry) error {
 	return t.addFile(n, e)
 }
 
-// place returns the node for an entry, having made its parents.
-func (t *Tree) place(e *layer.Entry) (*Node, error) {
+// nodeFor returns the node for an entry, having made its parents.
+func (t *Tree) nodeFor(e *layer.Entry) (*Node, error) {
 	dir, name := layer.Split(e.Path)
 	var parent *Node
 	var err error

@@ -193,7 +193,7 @@ func TestIndexBytesBoundsTheMemory(t *testing.T) {
 		"indirect": func(i int) *layer.Entry { return &layer.Entry{Path: fmt.Sprint("l/", i), Kind: layer.Whiteout} },
 	} {
 		tree := newTree(t, Discard{}, newLower(t, "d/, l link=d"))
-		tree.opts.Index.Limits.IndexBytes = limit
+		tree.opts.Budget.Limits.IndexBytes = limit
 		before := liveBytes()
 		var err error
 		for i := 0; err == nil; i++ {

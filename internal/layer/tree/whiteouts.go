@@ -8,34 +8,34 @@ import (
 	"github.com/unionkit/unionkit/internal/layer"
 )
 
-// Whiteouts and markers, together called marks, hide what the lowers have.
+// Whiteouts and markers, together called deletions, hide what the lowers have.
 //
-// A mark follows a lower's symlink unless the layer replaces or deletes that
-// symlink, which a later entry can do. So a mark that meets no symlink is final at
+// A deletion follows a lower's symlink unless the layer replaces or deletes that
+// symlink, which a later entry can do. So a deletion that meets no symlink is final at
 // once, while one that does is indirect: it is resolved again in Finish. Until
 // then it hides its target provisionally, so that later entries do not go through
 // a symlink that it deletes.
 
-// mark is a whiteout of path, or a marker in the directory path.
-type mark struct {
+// deletion is a whiteout of path, or a marker in the directory path.
+type deletion struct {
 	kind layer.Kind
 	path string
 }
 
-// markedNode is a mark whose path has been resolved.
-type markedNode struct {
+// deletionTarget is a deletion whose path has been resolved.
+type deletionTarget struct {
 	kind layer.Kind
-	node *Node // nil if the mark is ignored
+	node *Node // nil if the deletion is ignored
 }
 
-type indirectMarks struct {
-	marks []mark
-	seen  map[mark]bool
-	// hiding counts the marks that provisionally hide each node.
-	hiding map[markedNode]int
+type indirectDeletions struct {
+	deletions []deletion
+	seen      map[deletion]bool
+	// hiding counts the deletions that provisionally hide each node.
+	hiding map[deletionTarget]int
 }
 
-const indirectMarkBytes = 192
+const indirectDeletionBytes = 192
 
 // hides reports whether a whiteout of n, or a marker beside it, counts for the purpose.
 func (t *Tree) hides(n *Node, why purpose) bool {
@@ -43,79 +43,79 @@ func (t *Tree) hides(n *Node, why purpose) bool {
 	switch {
 	case why == forLinkTarget:
 		return false
-	case n.deleted || n.parent.marked:
+	case n.deleted || n.parent.hasMarker:
 		return true
-	case why == forMark || len(hiding) == 0:
+	case why == forDeletion || len(hiding) == 0:
 		return false
 	}
-	return hiding[markedNode{layer.Whiteout, n}] > 0 || hiding[markedNode{layer.Opaque, n.parent}] > 0
+	return hiding[deletionTarget{layer.Whiteout, n}] > 0 || hiding[deletionTarget{layer.Opaque, n.parent}] > 0
 }
 
-func (t *Tree) addMark(m mark) error {
-	if m.path == "" && t.opts.LowersUnknown {
+func (t *Tree) addDeletion(d deletion) error {
+	if d.path == "" && t.opts.LowersUnknown {
 		return fmt.Errorf("%w: no kernel obeys a marker in the root, so each lower name needs a whiteout", layer.ErrNeedsLowers)
 	}
-	target, isIndirect, err := t.resolveMark(m, forMark)
+	target, isIndirect, err := t.resolveDeletion(d, forDeletion)
 	if err != nil {
 		return err
 	}
 	if !isIndirect {
-		t.setMark(target)
+		t.setDeletion(target)
 		return nil
 	}
 	indirect := &t.indirect
-	if indirect.seen[m] {
+	if indirect.seen[d] {
 		return nil
 	}
 	if indirect.seen == nil {
-		indirect.seen, indirect.hiding = map[mark]bool{}, map[markedNode]int{}
+		indirect.seen, indirect.hiding = map[deletion]bool{}, map[deletionTarget]int{}
 	}
-	m.path = strings.Clone(m.path)
-	indirect.seen[m] = true
-	indirect.marks = append(indirect.marks, m)
+	d.path = strings.Clone(d.path)
+	indirect.seen[d] = true
+	indirect.deletions = append(indirect.deletions, d)
 	t.hideProvisionally(target, +1)
-	return t.opts.Index.AddBytes(indirectMarkBytes + len(m.path))
+	return t.opts.Budget.AddBytes(indirectDeletionBytes + len(d.path))
 }
 
-// resolveMark finds the node that a mark hides. A mark under one of the layer's
+// resolveDeletion finds the node that a deletion hides. A deletion under one of the layer's
 // own files, or behind a symlink that leads nowhere, has none.
-func (t *Tree) resolveMark(m mark, why purpose) (target markedNode, isIndirect bool, err error) {
-	dir, name := m.path, ""
-	if m.kind == layer.Whiteout {
-		dir, name = layer.Split(m.path)
+func (t *Tree) resolveDeletion(d deletion, why purpose) (target deletionTarget, isIndirect bool, err error) {
+	dir, name := d.path, ""
+	if d.kind == layer.Whiteout {
+		dir, name = layer.Split(d.path)
 	}
 	followed := t.resolver.followed
 	at, err := t.resolve(dir, why)
 	isIndirect = t.resolver.followed != followed
 	switch {
 	case errors.Is(err, errOwnFile) || errors.Is(err, errSymlinkLoop) || errors.Is(err, errReservedName):
-		return markedNode{}, isIndirect, nil
+		return deletionTarget{}, isIndirect, nil
 	case err != nil:
-		return markedNode{}, false, err
+		return deletionTarget{}, false, err
 	}
-	target = markedNode{m.kind, at.node}
-	if m.kind == layer.Whiteout {
+	target = deletionTarget{d.kind, at.node}
+	if d.kind == layer.Whiteout {
 		target.node, err = t.child(at.node, name)
 	}
 	return target, isIndirect, err
 }
 
-func (t *Tree) hideProvisionally(target markedNode, change int) {
+func (t *Tree) hideProvisionally(target deletionTarget, change int) {
 	if target.node != nil {
 		t.indirect.hiding[target] += change
 		t.resolver.forget(target.node)
 	}
 }
 
-// setMark makes a mark final.
-func (t *Tree) setMark(target markedNode) {
+// setDeletion makes a deletion final.
+func (t *Tree) setDeletion(target deletionTarget) {
 	n := target.node
 	if n == nil {
 		return
 	}
 	t.resolver.forget(n)
 	if target.kind == layer.Opaque {
-		n.marked = true
+		n.hasMarker = true
 		for ; n != nil && !n.holdsMarker; n = n.parent {
 			n.holdsMarker = true
 		}
@@ -129,24 +129,24 @@ func (t *Tree) setMark(target markedNode) {
 	}
 }
 
-// setIndirectMarks resolves the indirect marks twice: to learn what they hide now
+// setIndirectDeletions resolves the indirect deletions twice: to learn what they hide now
 // that all entries are in, and again so that none follows a symlink that another
 // deletes. Neither pass depends on their order.
-func (t *Tree) setIndirectMarks() error {
+func (t *Tree) setIndirectDeletions() error {
 	indirect := &t.indirect
-	targets := make([]markedNode, len(indirect.marks))
+	targets := make([]deletionTarget, len(indirect.deletions))
 	clear(indirect.hiding)
-	for i, m := range indirect.marks {
-		target, err := t.resolveAgain(m, forMark)
+	for i, d := range indirect.deletions {
+		target, err := t.resolveAgain(d, forDeletion)
 		if err != nil {
 			return err
 		}
 		targets[i] = target
 		t.hideProvisionally(target, +1)
 	}
-	for i, m := range indirect.marks {
-		t.hideProvisionally(targets[i], -1) // a mark may delete the symlink that it came through
-		final, err := t.resolveAgain(m, forFinalMark)
+	for i, d := range indirect.deletions {
+		t.hideProvisionally(targets[i], -1) // a deletion may delete the symlink that it came through
+		final, err := t.resolveAgain(d, forFinalDeletion)
 		if err != nil {
 			return err
 		}
@@ -154,18 +154,18 @@ func (t *Tree) setIndirectMarks() error {
 		targets[i] = final
 	}
 	for _, target := range targets {
-		t.setMark(target)
+		t.setDeletion(target)
 	}
 	return nil
 }
 
-// resolveAgain is resolveMark for Finish, where no source names the entry in an
+// resolveAgain is resolveDeletion for Finish, where no source names the entry in an
 // error or watches the context.
-func (t *Tree) resolveAgain(m mark, why purpose) (markedNode, error) {
-	target, _, err := t.resolveMark(m, why)
+func (t *Tree) resolveAgain(d deletion, why purpose) (deletionTarget, error) {
+	target, _, err := t.resolveDeletion(d, why)
 	err = errors.Join(err, t.ctx.Err())
 	if err != nil {
-		return markedNode{}, layer.EntryError(layer.Spell(m.kind, m.path), err)
+		return deletionTarget{}, layer.EntryError(layer.TarName(d.kind, d.path), err)
 	}
 	return target, nil
 }
@@ -187,6 +187,6 @@ func (t *Tree) spreadRootMarker() error {
 	for n := t.root.firstChild; n != nil; n = n.nextSibling {
 		n.deleted = true
 	}
-	t.root.marked = false
+	t.root.hasMarker = false
 	return nil
 }

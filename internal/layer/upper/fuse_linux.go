@@ -20,7 +20,7 @@ import (
 // detectFUSE reads the inode as fuse-overlayfs does, if that wrote it.
 func (s *Source) detectFUSE(parent, inode *openInode) {
 	inode.fuse = parent.fuse || s.opts.FUSE
-	hasXattrs := inode.info.Marks.Any || len(inode.info.Xattrs) > 0
+	hasXattrs := inode.info.Private.Any || len(inode.info.Xattrs) > 0
 	if !hasXattrs {
 		return
 	}
@@ -29,14 +29,14 @@ func (s *Source) detectFUSE(parent, inode *openInode) {
 	case s.opts.FUSE:
 	case s.kernelWrote || len(s.dirs) == 0: // the root
 		return
-	case asFUSE.IsDir() && asFUSE.Marks.Opaque:
+	case asFUSE.IsDir() && asFUSE.Private.Opaque:
 		// With no marker file, the xattr is the kernel's or came in a layer.
 		marker, err := s.stat(dirfd.Inode{FD: inode.fd, Name: layer.OpaqueName})
 		if err != nil || !format.IsFUSEFile(&marker) {
 			return
 		}
 		inode.fuse = true
-	case asFUSE.IsDir() || !asFUSE.Marks.FUSE:
+	case asFUSE.IsDir() || !asFUSE.Private.FUSE:
 		return
 	}
 	inode.info = asFUSE

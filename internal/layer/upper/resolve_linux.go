@@ -31,17 +31,17 @@ type renamedLinks struct {
 	// withheld has the directories that were sent but may not have been written. One
 	// that still has not is sent again before a name in it.
 	withheld map[string]*layer.Disk
-	index    layer.Index
+	budget   layer.Budget
 }
 
-func (r *renamedLinks) noteWithheld(path string, e *layer.Entry) error {
+func (r *renamedLinks) recordWithheld(path string, e *layer.Entry) error {
 	const overhead = 384 // an Entry and its place in the map
 	if !e.Disk.Withheld {
 		return nil
 	}
 	e.Xattrs = nil // its Disk keeps the Entry alive
 	r.withheld[path] = e.Disk
-	return r.index.AddBytes(overhead + len(path))
+	return r.budget.AddBytes(overhead + len(path))
 }
 
 func (r *renamedLinks) isWithheld(path string) bool {
@@ -49,20 +49,20 @@ func (r *renamedLinks) isWithheld(path string) bool {
 	return disk != nil && disk.Withheld
 }
 
-// markSent reports whether the path is new.
-func (r *renamedLinks) markSent(path string) (bool, error) {
+// recordSent reports whether the path is new.
+func (r *renamedLinks) recordSent(path string) (bool, error) {
 	const overhead = 512 // an Info and its places in the maps
 	if r.sent[path] {
 		return false, nil
 	}
 	r.sent[path] = true
-	return true, r.index.AddBytes(overhead + len(path))
+	return true, r.budget.AddBytes(overhead + len(path))
 }
 
-func (r *renamedLinks) markDropped(dir string) error {
+func (r *renamedLinks) recordDropped(dir string) error {
 	const overhead = 64 // a place in the map
 	r.dropped[dir] = true
-	return r.index.AddBytes(overhead + len(dir))
+	return r.budget.AddBytes(overhead + len(dir))
 }
 
 // isDropped reports whether path is a dropped directory or lies in one.
@@ -80,7 +80,7 @@ func (r *renamedLinks) add(path string, file *merged.File) error {
 		r.firstName[file.Identity] = path
 		r.inodes = append(r.inodes, &format.Info{Identity: file.Identity, Links: file.Links})
 	}
-	_, err := r.markSent(path)
+	_, err := r.recordSent(path)
 	return err
 }
 
@@ -118,13 +118,13 @@ func (s *Source) walkMerged(path string, file *merged.File, opaque bool) error {
 	}
 	err := s.sendMerged(file.EntryAt(path), file)
 	if errors.Is(err, layer.ErrSkipDir) {
-		return s.renamed.markDropped(path)
+		return s.renamed.recordDropped(path)
 	}
 	if err != nil || !file.IsDir() {
 		return err
 	}
 	if opaque {
-		if err := s.sendHiding(layer.Opaque, path); err != nil {
+		if err := s.sendDeletion(layer.Opaque, path); err != nil {
 			return err
 		}
 	}
@@ -168,7 +168,7 @@ func (s *Source) sendOtherNames() error {
 	if err != nil {
 		return err
 	}
-	if root.Marks.Origin {
+	if root.Private.Origin {
 		return withEntry(s.renamed.firstName[s.renamed.inodes[0].Identity], errIndexed)
 	}
 	links, err := s.mounted.View.FindHardLinks(root)
@@ -192,7 +192,7 @@ func (s *Source) sendOtherNames() error {
 // sendUnchanged sends what a lower layer has at path, after its parents.
 func (s *Source) sendUnchanged(path string) error {
 	again := s.renamed.isWithheld(path)
-	isNew, err := s.renamed.markSent(path)
+	isNew, err := s.renamed.recordSent(path)
 	if err != nil || !isNew && !again || path == "" {
 		return err
 	}
@@ -211,12 +211,12 @@ func (s *Source) sendUnchanged(path string) error {
 	e.Disk.Unchanged = true
 	err = s.sendMerged(e, file)
 	if errors.Is(err, layer.ErrSkipDir) {
-		return s.renamed.markDropped(path)
+		return s.renamed.recordDropped(path)
 	}
 	if err != nil {
 		return err
 	}
-	return s.renamed.noteWithheld(path, e)
+	return s.renamed.recordWithheld(path, e)
 }
 
 var errIndexed = fmt.Errorf("%w: with index=on, overlay keeps this lower file's changes in its work directory", layer.ErrHiddenLinks)

@@ -73,7 +73,7 @@ func Open(ctx context.Context, dir string, opts Options) (*Source, error) {
 		top: top, layers: layers, lowers: merged.NewFinder(view, 1),
 		renamed: renamedLinks{
 			firstName: map[layer.Inode]string{}, sent: map[string]bool{}, dropped: map[string]bool{},
-			withheld: map[string]*layer.Disk{}, index: layer.Index{Limits: opts.Limits},
+			withheld: map[string]*layer.Disk{}, budget: layer.Budget{Limits: opts.Limits},
 		},
 	}, nil
 }
@@ -179,7 +179,7 @@ func (s *Source) walkEntry(path string, parent *openInode, entry listed) (err er
 	defer func() { err = errors.Join(err, opened.close()) }()
 	info := &opened.info
 	if path == "" {
-		s.kernelWrote = info.Marks.Kernel || info.Marks.Origin
+		s.kernelWrote = info.Private.Kernel || info.Private.Origin
 		if err := s.checkRoot(opened.fd, info); err != nil {
 			return err
 		}
@@ -195,16 +195,16 @@ func (s *Source) walkEntry(path string, parent *openInode, entry listed) (err er
 	}
 	err = s.sink.Add(e)
 	if errors.Is(err, layer.ErrSkipDir) {
-		return s.renamed.markDropped(path)
+		return s.renamed.recordDropped(path)
 	}
 	if err != nil || !info.IsDir() {
 		return err
 	}
 	info.Xattrs, e.Xattrs = nil, nil // or every level would hold its own
-	if err := s.walkChildren(path, opened, entry.besideWhiteout || info.Marks.Opaque); err != nil {
+	if err := s.walkChildren(path, opened, entry.besideWhiteout || info.Private.Opaque); err != nil {
 		return err
 	}
-	return s.renamed.noteWithheld(path, e)
+	return s.renamed.recordWithheld(path, e)
 }
 
 // mayShare reports whether the sink would store the very same inode.
@@ -213,7 +213,7 @@ func (s *Source) mayShare(info *format.Info) bool {
 	if to == 0 || info.IsDir() {
 		return false
 	}
-	if info.Marks.Any && (from != to || !to.IsOverlay()) {
+	if info.Private.Any && (from != to || !to.IsOverlay()) {
 		return false // the bookkeeping would show
 	}
 	return !slices.ContainsFunc(info.Xattrs, func(x layer.Xattr) bool { return from.Escape(x.Name) != to.Escape(x.Name) })
@@ -238,7 +238,7 @@ func (s *Source) checkRoot(fd int, root *format.Info) error {
 	switch {
 	case s.opts.Format == format.AUFS:
 		return checkFlushed(fd)
-	case root.Marks.Origin:
+	case root.Private.Origin:
 		return s.checkIndex()
 	}
 	return s.opts.Format.CheckRoot(root)
@@ -271,12 +271,12 @@ func (s *Source) walkChildren(path string, dir *openInode, opaque bool) (err err
 	}
 	defer func() { s.listedBytes -= listing.bytes }()
 	if (opaque || listing.hasMarker) && path != "" { // kernels ignore it in the root
-		if err := s.sendHiding(layer.Opaque, path); err != nil {
+		if err := s.sendDeletion(layer.Opaque, path); err != nil {
 			return err
 		}
 	}
 	for _, name := range listing.whiteouts {
-		if err := s.sendHiding(layer.Whiteout, layer.Join(path, name)); err != nil {
+		if err := s.sendDeletion(layer.Whiteout, layer.Join(path, name)); err != nil {
 			return err
 		}
 	}
@@ -289,10 +289,10 @@ func (s *Source) walkChildren(path string, dir *openInode, opaque bool) (err err
 	return s.checkSameNames(dir)
 }
 
-// sendHiding sends a whiteout or a marker.
-func (s *Source) sendHiding(kind layer.Kind, path string) error {
+// sendDeletion sends a whiteout or a marker.
+func (s *Source) sendDeletion(kind layer.Kind, path string) error {
 	if err := s.ctx.Err(); err != nil {
 		return err
 	}
-	return withEntry(layer.Spell(kind, path), s.sink.Add(&layer.Entry{Kind: kind, Path: path}))
+	return withEntry(layer.TarName(kind, path), s.sink.Add(&layer.Entry{Kind: kind, Path: path}))
 }

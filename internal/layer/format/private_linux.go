@@ -9,12 +9,12 @@ import (
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
-// ReadDirMarks returns those of a directory's marks that decide what it merges
-// with: Opaque and Redirect. It reads no other xattr.
-func (f Format) ReadDirMarks(dir dirfd.Inode) (Marks, error) {
+// ReadPrivateOfDir returns those of a directory's private xattrs that decide what it
+// merges with: Opaque and Redirect. It reads no other xattr.
+func (f Format) ReadPrivateOfDir(dir dirfd.Inode) (PrivateXattrs, error) {
 	names, err := dir.XattrNames()
 	if err != nil {
-		return Marks{}, err
+		return PrivateXattrs{}, err
 	}
 	var stored []layer.Xattr
 	for _, name := range names {
@@ -23,10 +23,10 @@ func (f Format) ReadDirMarks(dir dirfd.Inode) (Marks, error) {
 		}
 		value, err := dir.Xattr(name)
 		if err != nil && !errors.Is(err, unix.EACCES) {
-			return Marks{}, err
+			return PrivateXattrs{}, err
 		}
 		stored = append(stored, layer.Xattr{Name: name, Value: value, Err: err})
 	}
-	marks, _ := f.SplitXattrs(stored)
-	return marks, nil
+	private, _ := f.SplitXattrs(stored)
+	return private, nil
 }
