@@ -8,12 +8,13 @@ import (
 	"math/rand/v2"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
+	"github.com/unionkit/unionkit/internal/mounterr"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 	"github.com/unionkit/unionkit/internal/sys/mountid"
 	"github.com/unionkit/unionkit/internal/sys/pathname"
 	"github.com/unionkit/unionkit/unionmount"
@@ -74,18 +75,16 @@ func (s Stack) mountWith(ctx context.Context, k kernel, target string) error {
 
 var errNeedsProc = fmt.Errorf("a path with ',', ':' or '=' needs /proc to be mounted: %w", errors.ErrUnsupported)
 
-type fileID struct{ dev, ino uint64 }
-
-func identify(dir string) (fileID, error) {
+func identify(dir string) (dirfd.ID, error) {
 	var st unix.Stat_t
 	err := unix.Stat(dir, &st)
 	if err == nil && st.Mode&unix.S_IFMT != unix.S_IFDIR {
 		err = unix.ENOTDIR
 	}
 	if err != nil {
-		return fileID{}, mountError(dir, err)
+		return dirfd.ID{}, mountError(dir, err)
 	}
-	return fileID{uint64(st.Dev), st.Ino}, nil //nolint:unconvert // 32 bits on MIPS
+	return dirfd.IDOf(&st), nil
 }
 
 // nameByDescriptor replaces each path that has a separator by the name of a
@@ -93,12 +92,12 @@ func identify(dir string) (fileID, error) {
 func nameByDescriptor(list []Branch) (named []Branch, descriptors []int, err error) {
 	for _, b := range list {
 		if strings.ContainsAny(b.Path, separators) {
-			fd, err := unix.Open(b.Path, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+			fd, err := dirfd.OpenPath(unix.AT_FDCWD, b.Path)
 			if err != nil {
 				return nil, descriptors, mountError(b.Path, err)
 			}
 			descriptors = append(descriptors, fd)
-			name := "/proc/self/fd/" + strconv.Itoa(fd)
+			name := dirfd.Path(fd)
 			if !pathname.IsSymlink(name) {
 				return nil, descriptors, mountError(b.Path, errNeedsProc)
 			}
@@ -227,7 +226,7 @@ func appendOrUnmount(ctx context.Context, k kernel, target string, appends []uni
 	}
 	// Lazily, since not even a visitor may keep half a stack in place.
 	if detachErr := k.detach(target); detachErr != nil {
-		return errors.Join(err, &unionmount.Error{Op: "unmount", Path: target, Err: detachErr})
+		return errors.Join(err, mounterr.At("unmount", target, detachErr))
 	}
 	return err
 }

@@ -148,6 +148,4 @@ func distinct[ID comparable](s Stack, identify func(path string) (ID, error)) ([
 func invalid(reason string) error { return fmt.Errorf("%s: %w", reason, fs.ErrInvalid) }
 
 // mountError names the path at fault, where that is not the target.
-func mountError(path string, err error) error {
-	return &unionmount.Error{Op: "mount", Path: path, Err: err}
-}
+func mountError(path string, err error) error { return mounterr.At("mount", path, err) }

@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 	"github.com/unionkit/unionkit/internal/sys/fscontext"
 	"github.com/unionkit/unionkit/internal/sys/pathname"
 	"github.com/unionkit/unionkit/internal/sys/userns"
@@ -63,7 +64,7 @@ func (m *mounter) mapLowers() ([]int, error) {
 	for i, dir := range lowers {
 		views[i], err = cloneMount(dir.name)
 		if err == nil {
-			lowers[i].name = descriptorPath(views[i])
+			lowers[i].name = dirfd.Path(views[i])
 			m.hold(lowers[i].name, views[i])
 			err = unix.MountSetattr(views[i], "", unix.AT_EMPTY_PATH, attr)
 		}
@@ -102,8 +103,8 @@ func (m *mounter) mountOnDetached() error {
 	if err != nil {
 		return errNoDetached
 	}
-	m.hold(descriptorPath(fd), fd)
-	return m.mountOnFiller(descriptorPath(fd))
+	m.hold(dirfd.Path(fd), fd)
+	return m.mountOnFiller(dirfd.Path(fd))
 }
 
 func (m *mounter) mountOnFiller(name string) error {

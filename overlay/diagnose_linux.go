@@ -8,15 +8,16 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 	"github.com/unionkit/unionkit/internal/sys/fscontext"
-	"github.com/unionkit/unionkit/unionmount"
+	"github.com/unionkit/unionkit/internal/sys/userns"
 )
 
 // diagnose finds out why a mount failed, since the kernel mostly says only EINVAL.
 // Checking after a failure, and not before every mount, keeps success cheap.
 func (m *mounter) diagnose(err error) error {
-	failure := &unionmount.Error{Op: "mount", Path: m.target, Err: err}
+	failure := mounterr.At("mount", m.target, err)
 	errors.As(err, &failure)
 	// Without /proc, short names and auxiliary mounts fail as missing files.
 	if errors.Is(err, fs.ErrNotExist) && !exists(descriptorDir) && m.allExist() {
@@ -39,7 +40,7 @@ func (m *mounter) diagnose(err error) error {
 		}
 	case unix.EPERM:
 		// Before 5.11 the capability counts only in the initial user namespace.
-		if hasSysAdmin() && runningVersion().before(5, 11) {
+		if userns.HasCapability(unix.CAP_SYS_ADMIN) && runningVersion().before(5, 11) {
 			failure.Err = unsupported("overlay in a user namespace needs Linux 5.11; set FUSEProgram", errno)
 		}
 	case unix.ENODEV:
@@ -151,13 +152,6 @@ func hasOldParser() bool {
 	}
 	defer filesystem.Close()
 	return filesystem.IsLegacy()
-}
-
-// hasSysAdmin reports whether this thread has CAP_SYS_ADMIN in its own user namespace.
-func hasSysAdmin() bool {
-	var sets [2]unix.CapUserData
-	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
-	return err == nil && sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) != 0
 }
 
 // runningVersion returns the kernel's version, or one that lacks nothing if it

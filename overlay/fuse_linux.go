@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 	"github.com/unionkit/unionkit/internal/sys/pathname"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
@@ -173,7 +174,7 @@ func (m *mounter) realPath(dir directory) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	path, err := os.Readlink(descriptorPath(fd))
+	path, err := os.Readlink(dirfd.Path(fd))
 	if errors.Is(err, fs.ErrNotExist) {
 		return "", errNoProc
 	}
@@ -200,7 +201,7 @@ func (m *mounter) addFUSEOptions(cmd *exec.Cmd) error {
 		if err != nil {
 			return mountError(dir.path, err)
 		}
-		name := descriptorPath(passFile(cmd, file))
+		name := dirfd.Path(passFile(cmd, file))
 		if dir.role.isLower() {
 			lowers = append(lowers, name)
 		} else {

@@ -2,12 +2,9 @@ package overlay
 
 import (
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -66,54 +63,32 @@ func listedInode(dir int) uint64 {
 }
 
 // identifyPath returns the identity of the directory at a path of any length.
-func identifyPath(path string) (identity, error) {
-	if len(path) < unix.PathMax {
-		return identifyAt(unix.AT_FDCWD, path)
-	}
-	fd, err := openDir(path)
-	if err != nil {
-		return identity{}, err
-	}
-	defer unix.Close(fd)
-	return identifyAt(fd, "")
+func identifyPath(path string) (id identity, err error) {
+	err = dirfd.Inode{FD: unix.AT_FDCWD, Name: path}.WithShortName(func(dir dirfd.Inode) error {
+		id, err = identifyAt(dir.FD, dir.Name)
+		return err
+	})
+	return id, err
 }
 
 // identifyAt returns the identity of a directory below fd, or of fd itself.
 func identifyAt(fd int, path string) (identity, error) {
 	var st unix.Stat_t
-	err := unix.Fstatat(fd, path, &st, unix.AT_EMPTY_PATH)
-	for errors.Is(err, unix.EINTR) { // FUSE can be interrupted
-		err = unix.Fstatat(fd, path, &st, unix.AT_EMPTY_PATH)
-	}
+	err := dirfd.RetryEINTR(func() error { return unix.Fstatat(fd, path, &st, unix.AT_EMPTY_PATH) })
 	if err == nil && st.Mode&unix.S_IFMT != unix.S_IFDIR {
 		err = unix.ENOTDIR
 	}
-	return identity{dev: uint64(st.Dev), ino: st.Ino}, err //nolint:unconvert // Dev has 32 bits on MIPS
+	id := dirfd.IDOf(&st)
+	return identity{dev: id.Dev, ino: id.Ino}, err
 }
 
 // openDir opens a directory by an absolute path of any length, with O_PATH.
-func openDir(path string) (int, error) {
-	fd := unix.AT_FDCWD
-	for {
-		piece, rest := path, ""
-		if len(path) >= unix.PathMax {
-			cut := strings.LastIndexByte(path[:unix.PathMax], '/')
-			if cut > 0 {
-				piece, rest = path[:cut], path[cut+1:]
-			}
-		}
-		next, err := unix.Openat(fd, piece, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if fd != unix.AT_FDCWD {
-			unix.Close(fd)
-		}
-		if err != nil || rest == "" {
-			return next, err
-		}
-		fd, path = next, rest
-	}
+func openDir(path string) (fd int, err error) {
+	err = dirfd.Inode{FD: unix.AT_FDCWD, Name: path}.WithShortName(func(dir dirfd.Inode) error {
+		fd, err = dirfd.OpenPath(dir.FD, dir.Name)
+		return err
+	})
+	return fd, err
 }
 
 // openForReading is like openDir, but the directory can be listed and locked.
@@ -132,12 +107,6 @@ func openForReading(path string) (*os.File, error) {
 
 func statfs(path string) (unix.Statfs_t, error) {
 	var st unix.Statfs_t
-	err := unix.Statfs(path, &st)
-	for errors.Is(err, unix.EINTR) { // FUSE can be interrupted
-		err = unix.Statfs(path, &st)
-	}
+	err := dirfd.RetryEINTR(func() error { return unix.Statfs(path, &st) })
 	return st, err
 }
-
-// descriptorPath returns a name for whatever fd is open on.
-func descriptorPath(fd int) string { return descriptorDir + "/" + strconv.Itoa(fd) }

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
+	"github.com/unionkit/unionkit/internal/sys/userns"
 )
 
 // MountOptions returns s as a list of mount options, one to an element, for a
@@ -260,17 +261,8 @@ func checkIDMap(name string, ranges []IDMap) error {
 	if len(ranges) > maxRanges {
 		return invalidf("%s has more than %d ranges", name, maxRanges)
 	}
-	for i, a := range ranges {
-		if a.Size == 0 || a.ContainerID+a.Size < a.ContainerID || a.HostID+a.Size < a.HostID {
-			return invalidf("range %v of %s is empty or goes past the highest id", a, name)
-		}
-		for _, b := range ranges[:i] {
-			inContainer := a.ContainerID < b.ContainerID+b.Size && b.ContainerID < a.ContainerID+a.Size
-			onHost := a.HostID < b.HostID+b.Size && b.HostID < a.HostID+a.Size
-			if inContainer || onHost {
-				return invalidf("ranges %v and %v of %s overlap", b, a, name)
-			}
-		}
+	if err := userns.CheckRanges(ranges); err != nil {
+		return invalidf("%s: %v", name, err)
 	}
 	return nil
 }

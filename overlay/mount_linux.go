@@ -9,9 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/fscontext"
+	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/unionmount"
 )
 
 // A mounter holds the state of one call of Mount.
@@ -160,12 +159,5 @@ func (m *mounter) unmount() error {
 	return wrap(unix.Unmount(m.target, unix.MNT_DETACH), "undo the mount")
 }
 
-// mountError names the path at fault, and keeps the kernel's message if err has one.
-func mountError(path string, err error) error {
-	failure := &unionmount.Error{Op: "mount", Path: path, Err: err}
-	var explained *fscontext.Error
-	if errors.As(err, &explained) {
-		failure.Err, failure.Message = explained.Err, explained.Message
-	}
-	return failure
-}
+// mountError names the path at fault.
+func mountError(path string, err error) error { return mounterr.At("mount", path, err) }

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 	"github.com/unionkit/unionkit/internal/sys/fscontext"
 	"github.com/unionkit/unionkit/internal/sys/pathname"
 	"github.com/unionkit/unionkit/internal/sys/threaddir"
@@ -170,7 +171,7 @@ func (m *mounter) configure(filesystem fscontext.Context) error {
 }
 
 func (m *mounter) addDirectories(filesystem fscontext.Context) error {
-	aliased, err := m.shorten(m.tableBudget, m.widthInTable, descriptorPath)
+	aliased, err := m.shorten(m.tableBudget, m.widthInTable, dirfd.Path)
 	if err != nil {
 		return err
 	}
@@ -213,7 +214,7 @@ func (m *mounter) addByRealName(filesystem fscontext.Context, dir directory) err
 	if value == dir.name && filesystem.SetFD(dir.role.key(), fd) == nil {
 		return nil
 	}
-	return filesystem.SetString(dir.role.key(), descriptorPath(fd))
+	return filesystem.SetString(dir.role.key(), dirfd.Path(fd))
 }
 
 // fsconfigValue escapes dir for fsconfig, which takes lowers literally.
@@ -232,8 +233,8 @@ func (m *mounter) widthInTable(dir directory) int {
 		// comes up again when it is added.
 		fd, err := m.open(dir)
 		if err == nil {
-			resolved, _ := os.Readlink(descriptorPath(fd))
-			return len(",lowerdir+=") + max(tableWidth(resolved), len(descriptorPath(fd)))
+			resolved, _ := os.Readlink(dirfd.Path(fd))
+			return len(",lowerdir+=") + max(tableWidth(resolved), len(dirfd.Path(fd)))
 		}
 	}
 	return len(",lowerdir+=") + tableWidth(shown)

@@ -7,6 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
+
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
 func TestLineLimitCountsTheResolvedTarget(t *testing.T) {
@@ -27,7 +29,7 @@ func TestTargetNamedByDescriptor(t *testing.T) {
 		dir, err := os.Open(f.target)
 		assert.NilError(f, err)
 		defer dir.Close()
-		assert.NilError(f, mount(f.Context(), s, descriptorPath(int(dir.Fd())), f.route))
+		assert.NilError(f, mount(f.Context(), s, dirfd.Path(int(dir.Fd())), f.route))
 		f.expectLayers(2)
 		f.write(f.target+"/new", "")
 	})
@@ -40,7 +42,7 @@ func TestDowngradeIsUndoneWhateverTheTargetsName(t *testing.T) {
 		dir, err := os.Open(target)
 		assert.NilError(f, err)
 		defer dir.Close()
-		for _, f.target = range []string{descriptorPath(int(dir.Fd())), f.mkdir("target/hidden") + "/.."} {
+		for _, f.target = range []string{dirfd.Path(int(dir.Fd())), f.mkdir("target/hidden") + "/.."} {
 			assert.ErrorIs(f, f.fail(s), ErrDowngraded)
 		}
 	})

@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
 // What the kernel makes in Work.
@@ -65,7 +67,7 @@ func (m *mounter) usablePath(dir directory) (string, error) {
 	if err != nil {
 		return "", mountError(dir.path, err)
 	}
-	return descriptorPath(fd), nil
+	return dirfd.Path(fd), nil
 }
 
 func (m *mounter) inspectOrigin() error {

@@ -3,7 +3,9 @@ package whiteout
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"io"
+	"io/fs"
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/merged"
@@ -12,37 +14,63 @@ import (
 )
 
 func diff(ctx context.Context, w io.Writer, dir string, opts DiffOptions) (DiffResult, error) {
-	if opts.Format == Flat {
-		return diffTrees(ctx, w, dir, opts)
-	}
-	p, err := newPipeline(&opts)
-	if err := cmp.Or(opts.Format.check(), err); err != nil {
-		return DiffResult{}, err
-	}
-	source, err := upper.Open(ctx, dir, p.upperOptions())
+	source, err := openDiffSource(ctx, dir, &opts, false)
 	if err != nil {
 		return DiffResult{}, err
 	}
-	defer source.Close()
-	return p.write(ctx, w, p.overLowers(ctx, source.Lowers(), source.Walk))
+	defer source.close()
+	return source.write(ctx, w, source.overLowers(ctx, source.lowers, source.walk))
 }
 
 func changes(ctx context.Context, dir string, opts DiffOptions) (ChangesResult, error) {
-	if opts.Format == Flat {
-		return listTreeChanges(ctx, dir, opts)
-	}
-	p, err := newPipeline(&opts)
-	if err := cmp.Or(opts.Format.check(), err); err != nil {
-		return ChangesResult{}, err
-	}
-	upperOptions := p.upperOptions()
-	upperOptions.AllowWrites = true // a running container's changes can be listed
-	source, err := upper.Open(ctx, dir, upperOptions)
+	source, err := openDiffSource(ctx, dir, &opts, true)
 	if err != nil {
 		return ChangesResult{}, err
 	}
-	defer source.Close()
-	return p.listChanges(ctx, source.Lowers(), p.overLowers(ctx, source.Lowers(), source.Walk))
+	defer source.close()
+	return source.listChanges(ctx, source.lowers, source.overLowers(ctx, source.lowers, source.walk))
+}
+
+// diffSource gives what a directory changes in its lowers.
+type diffSource struct {
+	*pipeline
+	walk   walkFunc
+	lowers *merged.Finder
+	close  func()
+}
+
+// openDiffSource opens an upper directory, or a Flat one. With namesOnly the sink reads
+// no contents, so a running container may go on writing.
+func openDiffSource(ctx context.Context, dir string, opts *DiffOptions, namesOnly bool) (*diffSource, error) {
+	if opts.Format == Flat {
+		return openTrees(ctx, dir, opts, namesOnly)
+	}
+	p, err := newPipeline(opts)
+	if err := cmp.Or(opts.Format.check(), err); err != nil {
+		return nil, err
+	}
+	upperOptions := p.upperOptions()
+	upperOptions.AllowWrites = namesOnly
+	source, err := upper.Open(ctx, dir, upperOptions)
+	if err != nil {
+		return nil, err
+	}
+	return &diffSource{pipeline: p, walk: source.Walk, lowers: source.Lowers(), close: source.Close}, nil
+}
+
+// openTrees opens a Flat directory and the older one, if any, to compare it with.
+func openTrees(ctx context.Context, dir string, opts *DiffOptions, namesOnly bool) (*diffSource, error) {
+	if len(opts.Lowers) > 1 || len(opts.DataLowers) > 0 {
+		return nil, fmt.Errorf("%w: a Flat directory is compared with one whole tree; give at most one in Lowers, and no DataLowers", fs.ErrInvalid)
+	}
+	opts.SkipUnchanged = false // the comparison leaves nothing for it to do
+	p, stack, err := openSource(ctx, []string{dir}, opts)
+	if err != nil {
+		return nil, err
+	}
+	stack.NamesOnly = namesOnly
+	walk := func(sink layer.Sink) error { return stack.Compare(ctx, p.idsToLowers(), sink) }
+	return &diffSource{pipeline: p, walk: walk, lowers: merged.NewFinder(stack.View, 1), close: stack.View.Close}, nil
 }
 
 func (p *pipeline) upperOptions() upper.Options {

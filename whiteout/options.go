@@ -2,12 +2,13 @@ package whiteout
 
 import (
 	"archive/tar"
-	"errors"
+	"cmp"
 	"fmt"
 	"io/fs"
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/idmap"
+	"github.com/unionkit/unionkit/internal/sys/userns"
 )
 
 // Limits bound what a layer may ask for. A zero field means the default, which
@@ -42,6 +43,9 @@ const (
 )
 
 func newIDMap(uids, gids []IDMap, way direction) (idmap.Map, error) {
+	if err := cmp.Or(userns.CheckRanges(uids), userns.CheckRanges(gids)); err != nil {
+		return idmap.Map{}, fmt.Errorf("%w: id map: %w", fs.ErrInvalid, err)
+	}
 	convert := func(maps []IDMap) (ranges idmap.Ranges) {
 		for _, m := range maps {
 			r := idmap.Range{From: m.ContainerID, To: m.HostID, Size: m.Size}
@@ -52,11 +56,7 @@ func newIDMap(uids, gids []IDMap, way direction) (idmap.Map, error) {
 		}
 		return ranges
 	}
-	m := idmap.Map{UIDs: convert(uids), GIDs: convert(gids)}
-	if err := errors.Join(m.UIDs.Check(), m.GIDs.Check()); err != nil {
-		return m, fmt.Errorf("%w: id map: %w", fs.ErrInvalid, err)
-	}
-	return m, nil
+	return idmap.Map{UIDs: convert(uids), GIDs: convert(gids)}, nil
 }
 
 func checkBelow(lowers []string, base bool) error {

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"fmt"
 	"io/fs"
+	"slices"
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
@@ -53,8 +54,8 @@ type DirEntry struct {
 }
 
 func decodeHeader(h *tar.Header) (*layer.Entry, error) {
-	limits, _ := Limits{}.withDefaults()
-	entry, err := tarsource.FromTar(h, limits)
+	decoder := tarsource.Decoder{Limits: layer.DefaultLimits(), Irregular: new(layer.Irregularities)}
+	entry, err := decoder.FromTar(h)
 	if err != nil || entry.Kind == layer.Bookkeeping {
 		return entry, err
 	}
@@ -154,11 +155,11 @@ func (f Format) Spell(m Meaning) (DirEntry, error) {
 	case path == "":
 		return DirEntry{}, fmt.Errorf("%w: an opaque root takes a whiteout for each lower name", ErrNeedsLowers)
 	case f == AUFS:
-		return DirEntry{Path: name, Mode: 0o444}, nil
+		return DirEntry{Path: name, Mode: format.AUFSFileMode}, nil
 	case m.Kind == Whiteout:
 		return DirEntry{Path: path, Mode: fs.ModeDevice | fs.ModeCharDevice}, nil
 	}
-	return DirEntry{Path: path, Mode: fs.ModeDir, Xattrs: map[string]string{f.onDisk().Xattr(format.OpaqueXattr): "y"}}, nil
+	return DirEntry{Path: path, Mode: fs.ModeDir, Xattrs: map[string]string{f.onDisk().Xattr(format.OpaqueXattr): format.OpaqueValue}}, nil
 }
 
 // TarName returns the name by which a layer tar says m. Whiteouts and markers are
@@ -171,8 +172,8 @@ func (m Meaning) TarName() (string, error) {
 	switch {
 	case m.Kind < Ordinary || m.Kind >= Bookkeeping:
 		err = layer.Unrepresentable("a layer has no counterpart of " + m.Kind.String())
-	case strings.Contains("/"+path, "/"+layer.WhiteoutPrefix):
-		err = layer.Unrepresentable("a layer would read the name as a whiteout")
+	case slices.ContainsFunc(strings.Split(path, "/"), format.IsReserved):
+		err = format.ErrReservedName
 	case m.Kind == Whiteout && path == "":
 		err = layer.Unrepresentable("the root cannot be deleted")
 	default:

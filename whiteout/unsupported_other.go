@@ -33,3 +33,7 @@ func squash(context.Context, io.Writer, []string, DiffOptions) (DiffResult, erro
 }
 
 func openStack([]string, StackOptions) (openedStack, error) { return nil, errors.ErrUnsupported }
+
+func removeLayer(context.Context, string) error { return errors.ErrUnsupported }
+
+func usage(context.Context, string) (UsageResult, error) { return UsageResult{}, errors.ErrUnsupported }

@@ -87,10 +87,7 @@ func (s *Scanner) addHeader(h *tar.Header) error {
 	if err != nil {
 		return err
 	}
-	if err := s.add(entry); err != nil {
-		return layer.EntryError(h.Name, err)
-	}
-	return nil
+	return layer.EntryError(h.Name, s.add(entry))
 }
 
 func (s *Scanner) add(e *layer.Entry) error {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/octal"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
 // From aufs's include/uapi/linux/aufs_type.h.
@@ -102,7 +103,7 @@ func (f *FS) describe() error {
 	if err != nil {
 		return pathError("stat", f.path, err)
 	}
-	f.dev = uint64(stat.Dev) //nolint:unconvert // 32 bits on MIPS
+	f.dev = dirfd.IDOf(&stat).Dev
 	f.isRoot = stat.Ino == rootInode
 	f.readOnly = fsStat.Flags&unix.ST_RDONLY != 0
 	return nil
@@ -211,7 +212,7 @@ func (f *FS) openBranch(request *branchRequest) (int, error) {
 // It tries every id, which is slow but needs no path.
 func (f *FS) includesAllWritable(listed []Branch) bool {
 	// Ids wrap around in kernels built for 127 branches, so roots are counted.
-	roots := make(map[[2]uint64]bool)
+	roots := make(map[dirfd.ID]bool)
 	for id := range int16(math.MaxInt16) {
 		fd, err := f.openBranch(&branchRequest{id: id})
 		if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOENT) { // no such branch, or a read-only one
@@ -226,7 +227,7 @@ func (f *FS) includesAllWritable(listed []Branch) bool {
 		if err != nil {
 			return false
 		}
-		roots[[2]uint64{uint64(st.Dev), st.Ino}] = true //nolint:unconvert // 32 bits on MIPS
+		roots[dirfd.IDOf(&st)] = true
 	}
 	writable := slices.DeleteFunc(slices.Clone(listed), func(b Branch) bool { return !b.Writable })
 	return len(roots) == len(writable)

@@ -7,6 +7,7 @@
 package layer
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"time"
@@ -98,6 +99,20 @@ type Disk struct {
 // Stored reports whether the entry becomes an inode, if only until the layer's end.
 func (e *Entry) Stored() bool {
 	return e.Kind == Ordinary || e.Type != TypeDir && IsPseudoLink(e.Path)
+}
+
+// AsInTar returns the entry as a tar lists it. Path is its name there, and a whiteout or
+// a marker is an empty file.
+func (e *Entry) AsInTar() Entry {
+	listed := *e
+	if !e.Stored() {
+		listed = Entry{Type: TypeFile, Attrs: Attrs{Mode: 0o644, ModTime: time.Unix(0, 0)}}
+	}
+	listed.Path = TarName(e.Kind, e.Path)
+	if listed.Type == TypeDir {
+		listed.Path = cmp.Or(e.Path, ".") + "/"
+	}
+	return listed
 }
 
 // Sink takes a layer's entries, one at a time.

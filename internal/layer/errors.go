@@ -1,6 +1,7 @@
 package layer
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 )
@@ -35,11 +36,14 @@ func Unrepresentable(reason string) error {
 	return fmt.Errorf("%w: %s", ErrUnrepresentable, reason)
 }
 
-// EntryError names the entry that err is about.
+// EntryError names the entry that err is about. It returns nil for nil.
 func EntryError(name string, err error) error {
+	if err == nil {
+		return nil
+	}
 	const longest = 1024 // a name can be as long as a header
 	if len(name) > longest {
 		name = name[:longest/2] + "..." + name[len(name)-longest/2:]
 	}
-	return fmt.Errorf("entry %q: %w", name, err)
+	return fmt.Errorf("entry %q: %w", cmp.Or(name, "."), err)
 }

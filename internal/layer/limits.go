@@ -37,6 +37,12 @@ func (l Limits) WithDefaults() (Limits, error) {
 	}, nil
 }
 
+// DefaultLimits is for a caller who has no limits of its own.
+func DefaultLimits() *Limits {
+	limits, _ := Limits{}.WithDefaults() // which refuses only negative ones
+	return &limits
+}
+
 // CheckPath refuses a clean path that is too long or too deep.
 func (l *Limits) CheckPath(path string) error {
 	if int64(len(path)) > l.PathBytes {

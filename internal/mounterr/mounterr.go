@@ -6,6 +6,7 @@ import (
 
 	pkgerrors "github.com/pkg/errors"
 
+	"github.com/unionkit/unionkit/internal/sys/fscontext"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -16,5 +17,16 @@ func New(op, path string, err error) error {
 	if err == nil || errors.As(err, &known) {
 		return pkgerrors.WithStack(err)
 	}
-	return pkgerrors.WithStack(&unionmount.Error{Op: op, Path: path, Err: err})
+	return pkgerrors.WithStack(At(op, path, err))
+}
+
+// At is for inner functions, which know the path at fault. It keeps the kernel's
+// message, if err has one.
+func At(op, path string, err error) *unionmount.Error {
+	failure := &unionmount.Error{Op: op, Path: path, Err: err}
+	var explained *fscontext.Error
+	if errors.As(err, &explained) {
+		failure.Err, failure.Message = explained.Err, explained.Message
+	}
+	return failure
 }

@@ -1,6 +1,7 @@
 package compress
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -191,10 +192,7 @@ func (w *Writer) writeOldest() error {
 		return nil
 	}
 	w.output = w.output[:0]
-	n, err := w.destination.Write(ready)
-	if err == nil && n < len(ready) {
-		return io.ErrShortWrite
-	}
+	_, err := bytes.NewReader(ready).WriteTo(w.destination) // which notices a short write
 	return err
 }
 

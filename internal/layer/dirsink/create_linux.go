@@ -80,7 +80,7 @@ func (s *Sink) Create(n *tree.Node, e *layer.Entry) (lost bool, err error) {
 // runQueued does a job on a worker.
 func (s *Sink) runQueued(j *job) error {
 	err := s.create(j, func(fd int) error { return dirfd.WriteAt(fd, j.data, 0) })
-	if err != nil {
+	if err != nil { // only then is the path worth building
 		return layer.EntryError(j.node.Path(), err)
 	}
 	return nil

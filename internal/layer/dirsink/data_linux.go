@@ -2,13 +2,13 @@ package dirsink
 
 import (
 	"cmp"
-	"errors"
 	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/format"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
@@ -50,30 +50,12 @@ func (w *extentWriter) Write(p []byte) (written int, _ error) {
 // copyData copies a file of the given size, unless it is written meanwhile. What a
 // shorter file lacks would otherwise pass for a hole.
 func (s *Sink) copyData(to, from int, size int64) error {
-	source := dirfd.Inode{FD: from}
-	before, err := source.Stat()
-	if err != nil {
-		return err
-	}
-	if err := s.copyWithHoles(to, from, size); err != nil {
-		return err
-	}
-	after, err := source.Stat()
-	if err == nil && (after.Size != size || after.Mtim != before.Mtim) {
-		return layer.ErrChanged
-	}
-	return err
+	return format.ReadUnwritten(from, size, func() error { return s.copyWithHoles(to, from, size) })
 }
 
 func (s *Sink) copyWithHoles(to, from int, size int64) error {
 	for offset := int64(0); offset < size; {
-		start, err := unix.Seek(from, offset, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			break
-		}
-		if err != nil { // a filesystem that cannot tell has no holes
-			start = offset
-		}
+		start := dirfd.NextData(from, offset, size)
 		end, err := unix.Seek(from, start, unix.SEEK_HOLE)
 		if err != nil || end <= start || end > size {
 			end = size

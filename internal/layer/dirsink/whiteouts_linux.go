@@ -3,7 +3,6 @@ package dirsink
 import (
 	"errors"
 	"fmt"
-	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -56,14 +55,10 @@ func (s *Sink) writeCover(dir dirfd.Inode, c cover) error {
 	var err error
 	f := s.opts.Format
 	switch {
-	case c.opaque && f == format.AUFS:
-		err = errors.Join(createAUFSMark(dir.FD, layer.OpaqueName), s.whiteOutAll(dir.FD, c.under))
 	case c.opaque:
-		err = dir.SetXattr(f.Xattr(format.OpaqueXattr), "y")
-	case c.hasStrayWhiteouts && f.IsOverlay() && len(s.covers) > 0:
-		// Without an origin, overlay lists the whiteouts of an unmerged directory. A
-		// root is always merged.
-		err = dir.SetXattr(f.Xattr(format.OriginXattr), "")
+		err = errors.Join(f.WriteOpaque(dir.FD), s.whiteOutAll(dir.FD, c.under))
+	case c.hasStrayWhiteouts && len(s.covers) > 0: // every layer has a root
+		err = f.HideWhiteouts(dir.FD)
 	}
 	if isRefusal(err) {
 		return fmt.Errorf("the marker that hides lower files %w: %w", layer.ErrLoss, err)
@@ -71,14 +66,14 @@ func (s *Sink) writeCover(dir dirfd.Inode, c cover) error {
 	return err
 }
 
-// whiteOutAll hides each name in under that dir does not have itself.
+// whiteOutAll hides each name in under, which may be nil, that dir does not have itself.
 func (s *Sink) whiteOutAll(dir int, under *merged.File) error {
 	return s.lowers.Each(under, func(name string, _ *merged.File) error {
 		_, err := dirfd.Inode{FD: dir, Name: name}.Stat()
 		if !errors.Is(err, unix.ENOENT) {
 			return err
 		}
-		err = createAUFSMark(dir, layer.WhiteoutPrefix+name)
+		err = s.opts.Format.WriteWhiteout(dir, name)
 		if errors.Is(err, unix.EEXIST) {
 			return nil
 		}
@@ -101,22 +96,5 @@ func (s *Sink) Hide(n *tree.Node, certain bool) error {
 	if !certain {
 		s.innermostCover().hasStrayWhiteouts = true
 	}
-	if s.opts.Format == format.AUFS {
-		return createAUFSMark(dir.fd, layer.WhiteoutPrefix+n.Name())
-	}
-	err = unix.Mknodat(dir.fd, n.Name(), unix.S_IFCHR, 0)
-	if errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("%w: making a whiteout device takes privilege before Linux 5.8, and a filesystem that has devices; "+
-			"fuse-overlayfs also reads the AUFS format: %w", errors.ErrUnsupported, err)
-	}
-	return os.NewSyscallError("mknodat", err)
-}
-
-func createAUFSMark(dir int, name string) error {
-	fd, err := dirfd.Open(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, 0o444)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	return dirfd.Inode{FD: fd}.Chmod(0o444) // whatever the umask
+	return s.opts.Format.WriteWhiteout(dir.fd, n.Name())
 }

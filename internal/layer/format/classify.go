@@ -1,6 +1,7 @@
 package format
 
 import (
+	"cmp"
 	"fmt"
 	"io/fs"
 	"strings"
@@ -36,17 +37,22 @@ func (i *Info) NeedsLowers() bool {
 	return i.Type == layer.TypeFile && i.Private.Metacopy
 }
 
+// XattrErr returns an error unless all of the file's own xattrs could be read.
+func (i *Info) XattrErr() error {
+	for _, x := range i.Xattrs {
+		if x.Err != nil {
+			return fmt.Errorf("xattr %q: %w", x.Name, x.Err)
+		}
+	}
+	return nil
+}
+
 // EntryAt returns the inode as a source gives it, but for the descriptors.
 func (i *Info) EntryAt(path string) *layer.Entry {
 	both := &struct { // one allocation
 		entry layer.Entry
 		disk  layer.Disk
-	}{i.Entry, layer.Disk{Inode: i.Identity, Links: i.Links, FD: -1, Err: i.OwnerErr}}
-	for _, x := range i.Xattrs {
-		if x.Err != nil {
-			both.disk.Err = fmt.Errorf("xattr %q: %w", x.Name, x.Err)
-		}
-	}
+	}{i.Entry, layer.Disk{Inode: i.Identity, Links: i.Links, FD: -1, Err: cmp.Or(i.XattrErr(), i.OwnerErr)}}
 	both.entry.Path, both.entry.Disk = path, &both.disk
 	return &both.entry
 }
@@ -74,10 +80,19 @@ func (f Format) MayBeXattrWhiteout(e *layer.Entry) bool {
 // marker or bookkeeping.
 func IsReserved(name string) bool { return strings.HasPrefix(name, layer.WhiteoutPrefix) }
 
+// ErrReservedName is the error for a file of such a name.
+var ErrReservedName = layer.Unrepresentable("a layer would read the name as a whiteout")
+
+// WhiteoutFile returns the name of the file by which aufs and fuse-overlayfs delete a name.
+func WhiteoutFile(name string) string { return layer.TarName(layer.Whiteout, name) }
+
+// DeletedBy is the reverse of WhiteoutFile. It returns any other name as it is.
+func DeletedBy(file string) string { return strings.TrimPrefix(file, layer.WhiteoutPrefix) }
+
 // CheckUnreserved refuses the name of a file that no layer can hold.
 func CheckUnreserved(name string) error {
 	if IsReserved(name) {
-		return layer.Unrepresentable("a layer would read the name as a whiteout")
+		return ErrReservedName
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package format
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -13,20 +14,33 @@ import (
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
-var entryTypes = map[uint32]byte{
-	unix.S_IFREG: layer.TypeFile, unix.S_IFDIR: layer.TypeDir, unix.S_IFLNK: layer.TypeSymlink,
-	unix.S_IFCHR: layer.TypeChar, unix.S_IFBLK: layer.TypeBlock, unix.S_IFIFO: layer.TypeFIFO,
-	unix.S_IFSOCK: layer.TypeSocket,
+// typeShift is the position of S_IFMT in a mode.
+const typeShift = 12
+
+var entryTypes = [16]byte{
+	unix.S_IFREG >> typeShift:  layer.TypeFile,
+	unix.S_IFDIR >> typeShift:  layer.TypeDir,
+	unix.S_IFLNK >> typeShift:  layer.TypeSymlink,
+	unix.S_IFCHR >> typeShift:  layer.TypeChar,
+	unix.S_IFBLK >> typeShift:  layer.TypeBlock,
+	unix.S_IFIFO >> typeShift:  layer.TypeFIFO,
+	unix.S_IFSOCK >> typeShift: layer.TypeSocket,
 }
+
+// EntryType returns the entry type of a mode that stat gave.
+func EntryType(mode uint32) byte { return entryTypes[(mode&unix.S_IFMT)>>typeShift] }
 
 // FileType returns the S_IFMT bits of an entry type.
 func FileType(entryType byte) uint32 {
-	for bits, t := range entryTypes {
-		if t == entryType {
-			return bits
-		}
-	}
-	return 0
+	return uint32(bytes.IndexByte(entryTypes[:], entryType)) << typeShift
+}
+
+// IsAlwaysOrdinary reports whether every format reads the inode as an ordinary
+// entry, whatever its xattrs. It spares most names a call of Classify.
+func IsAlwaysOrdinary(name string, st *unix.Stat_t) bool {
+	entryType := EntryType(st.Mode)
+	mayBeWhiteout := entryType == layer.TypeChar || entryType == layer.TypeFile && st.Size == 0
+	return !mayBeWhiteout && !IsReserved(name)
 }
 
 // Inspector reads inodes for one operation. It is safe for concurrent use.
@@ -37,12 +51,8 @@ type Inspector struct {
 }
 
 // NewInspector returns an Inspector that sets Info.OwnerErr, and that stops reading
-// an inode's xattrs soon after the limit. Nil limits mean the defaults.
+// an inode's xattrs soon after the limit.
 func NewInspector(f Format, limits *layer.Limits) *Inspector {
-	if limits == nil {
-		defaults, _ := layer.Limits{}.WithDefaults()
-		limits = &defaults
-	}
 	return &Inspector{format: f, xattrBytes: limits.XattrBytes, namespace: sync.OnceValue(readNamespace)}
 }
 
@@ -83,10 +93,11 @@ func (in *Inspector) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t
 
 // FromStat describes an inode without its time, its xattrs and a symlink's text.
 func (f Format) FromStat(layerIndex int, st *unix.Stat_t) (info Info) {
-	info.Type = entryTypes[st.Mode&unix.S_IFMT]
+	info.Type = EntryType(st.Mode)
 	info.Mode, info.UID, info.GID = st.Mode&0o7777, st.Uid, st.Gid
-	info.Identity = layer.Inode{Layer: layerIndex, Dev: uint64(st.Dev), Ino: st.Ino} //nolint:unconvert // 32 bits on mips
-	info.Links = uint64(st.Nlink)                                                    //nolint:unconvert // 32 bits on arm64
+	id := dirfd.IDOf(st)
+	info.Identity = layer.Inode{Layer: layerIndex, Dev: id.Dev, Ino: id.Ino}
+	info.Links = uint64(st.Nlink) //nolint:unconvert // 32 bits on arm64
 	switch info.Type {
 	case layer.TypeFile:
 		info.Size = st.Size

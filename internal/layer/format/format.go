@@ -4,7 +4,8 @@
 //
 // The rules make no system calls: format.go has the names, classify.go says what
 // an inode means, and fuse.go adds what fuse-overlayfs does differently. The Linux
-// files read an inode into the Info that those rules take.
+// files read an inode into the Info that those rules take, and write whiteouts and
+// markers.
 package format
 
 import (
@@ -29,13 +30,20 @@ const (
 // Overlay's own xattrs, after the format's prefix.
 const (
 	OpaqueXattr   = "opaque"
-	OriginXattr   = "origin"
-	WhiteoutXattr = "whiteout"
+	originXattr   = "origin"
+	whiteoutXattr = "whiteout"
 	redirectXattr = "redirect"
 	metacopyXattr = "metacopy"
 	impureXattr   = "impure"
 	uuidXattr     = "uuid"
 	escapeXattr   = "overlay."
+)
+
+const (
+	// OpaqueValue is what OpaqueXattr holds on an opaque directory.
+	OpaqueValue = "y"
+	// AUFSFileMode is the mode of aufs's whiteouts and markers.
+	AUFSFileMode = 0o444
 )
 
 const (
@@ -141,11 +149,11 @@ func (p *PrivateXattrs) add(name string, x layer.Xattr) {
 	switch name {
 	case OpaqueXattr:
 		p.Opaque = saysOpaque(x)
-	case WhiteoutXattr:
+	case whiteoutXattr:
 		p.Whiteout = true
 	case metacopyXattr:
 		p.Metacopy = true
-	case OriginXattr:
+	case originXattr:
 		p.Origin = true
 	case redirectXattr:
 		p.Redirect, p.RedirectErr = x.Value, x.Err
@@ -157,4 +165,4 @@ func (p *PrivateXattrs) add(name string, x layer.Xattr) {
 // saysOpaque reads an opaque xattr. The value "x" only announces xattr whiteouts.
 // An unreadable value is on a directory that denies its owner access, where only
 // "y" is written.
-func saysOpaque(x layer.Xattr) bool { return x.Value == "y" || x.Err != nil }
+func saysOpaque(x layer.Xattr) bool { return x.Value == OpaqueValue || x.Err != nil }

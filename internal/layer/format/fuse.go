@@ -15,7 +15,6 @@ package format
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
 )
@@ -68,7 +67,7 @@ func IsFUSEFile(info *Info) bool {
 func ClassifyFUSE(name string, info *Info) (kind layer.Kind, subject string, err error) {
 	isDevice := Overlay.IsDeviceWhiteout(&info.Entry)
 	switch {
-	case isDevice && strings.HasPrefix(name, layer.WhiteoutPrefix):
+	case isDevice && IsReserved(name):
 		return layer.Bookkeeping, name, nil // it hides a lower layer's marker file
 	case isDevice:
 		return layer.Whiteout, name, nil

@@ -20,6 +20,7 @@ import (
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/acl"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
+	"github.com/unionkit/unionkit/internal/sys/userns"
 )
 
 const defaultOverflowID = 65534
@@ -44,10 +45,7 @@ func readNamespace() *namespace {
 	if err != nil && (checkHostAdmin() == nil || lacksUserNamespaces(err)) {
 		return &namespace{}
 	}
-	var sets [2]unix.CapUserData
-	capErr := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
-	overridesMode := capErr == nil && sets[0].Effective&(1<<unix.CAP_DAC_OVERRIDE) != 0
-	return &namespace{users: users, groups: groups, overridesMode: overridesMode, unknown: err}
+	return &namespace{users: users, groups: groups, overridesMode: userns.HasCapability(unix.CAP_DAC_OVERRIDE), unknown: err}
 }
 
 // lacksUserNamespaces reports whether the maps are missing although /proc is there.

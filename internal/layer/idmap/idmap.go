@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
-	"math"
 	"slices"
 
 	"github.com/unionkit/unionkit/internal/layer"
@@ -22,22 +21,6 @@ type Ranges []Range
 
 // Map translates in one direction.
 type Map struct{ UIDs, GIDs Ranges }
-
-// Check refuses ranges that are empty, overflow or overlap.
-func (rs Ranges) Check() error {
-	overlap := func(a, aSize, b, bSize uint32) bool { return a < b+bSize && b < a+aSize }
-	for i, r := range rs {
-		if r.Size == 0 || uint64(max(r.From, r.To))+uint64(r.Size) > math.MaxUint32 {
-			return fmt.Errorf("range %d is empty or runs past the last id", i)
-		}
-		for j, earlier := range rs[:i] {
-			if overlap(r.From, r.Size, earlier.From, earlier.Size) || overlap(r.To, r.Size, earlier.To, earlier.Size) {
-				return fmt.Errorf("ranges %d and %d overlap", j, i)
-			}
-		}
-	}
-	return nil
-}
 
 // Lookup translates one id.
 func (rs Ranges) Lookup(id uint32) (uint32, error) {

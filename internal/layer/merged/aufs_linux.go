@@ -6,6 +6,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/format"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
 // Under returns the directory that aufs would merge with a new one called name,
@@ -51,7 +53,7 @@ func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
 				partsToMarker = len(found.dir.parts)
 			}
 		}
-		_, deleted, err := v.stat(location{at.dir, layer.WhiteoutPrefix + at.name})
+		_, deleted, err := v.stat(location{at.dir, format.WhiteoutFile(at.name)})
 		if err != nil {
 			return nil, err
 		}
@@ -75,7 +77,7 @@ func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
 // mergeAUFS adds the directory at a location to found, which may be nil, and
 // reports whether it holds an opaque marker.
 func (v *View) mergeAUFS(found *File, at location, st *unix.Stat_t) (_ *File, hasMarker bool, err error) {
-	p := at.asPart(idOf(st))
+	p := at.asPart(dirfd.IDOf(st))
 	if found == nil {
 		found, err = v.describeKnown(at, st)
 		if err != nil {

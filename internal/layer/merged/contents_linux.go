@@ -8,8 +8,6 @@ import (
 	"io"
 	"sync"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
@@ -31,7 +29,7 @@ func SameContents(ctx context.Context, a, b int, size int64) (bool, error) {
 		}
 		length := min(size-offset, compareSize)
 		first, second := buffers[0][:length], buffers[1][:length]
-		err := cmp.Or(readFull(a, first, offset), readFull(b, second, offset))
+		err := cmp.Or(dirfd.ReadFull(a, first, offset), dirfd.ReadFull(b, second, offset))
 		if errors.Is(err, io.ErrUnexpectedEOF) {
 			return false, nil
 		}
@@ -43,37 +41,10 @@ func SameContents(ctx context.Context, a, b int, size int64) (bool, error) {
 		}
 		offset += length
 		if offset < size && first[length-1] == 0 { // perhaps in a hole
-			offset = min(nextData(a, offset, size), nextData(b, offset, size))
+			offset = min(dirfd.NextData(a, offset, size), dirfd.NextData(b, offset, size))
 		}
 	}
-	// To nextData, the part that was cut off a file looks like a hole.
+	// To NextData, the part that was cut off a file looks like a hole.
 	st, err := dirfd.Inode{FD: a}.Stat()
 	return err == nil && st.Size == size, err
-}
-
-// nextData returns the first offset from the given one on that is not in a hole.
-func nextData(fd int, offset, size int64) int64 {
-	next, err := unix.Seek(fd, offset, unix.SEEK_DATA)
-	switch {
-	case errors.Is(err, unix.ENXIO):
-		return size
-	case err != nil: // the filesystem cannot tell, so read it all
-		return offset
-	}
-	return max(next, offset)
-}
-
-func readFull(fd int, buffer []byte, offset int64) error {
-	for len(buffer) > 0 {
-		n, err := dirfd.ReadAt(fd, buffer, offset)
-		if err != nil {
-			return err
-		}
-		if n == 0 {
-			return io.ErrUnexpectedEOF
-		}
-		buffer = buffer[n:]
-		offset += int64(n)
-	}
-	return nil
 }

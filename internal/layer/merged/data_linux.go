@@ -1,9 +1,6 @@
 package merged
 
 import (
-	"errors"
-	"fmt"
-
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
@@ -16,11 +13,11 @@ func (v *View) OpenData(file *File) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	return v.open(data.location, data.id(), data.Size)
+	return v.open(data.location, data.ID(), data.Size)
 }
 
 // open opens the regular file that was seen at a location.
-func (v *View) open(l location, id fileID, size int64) (int, error) {
+func (v *View) open(l location, id dirfd.ID, size int64) (int, error) {
 	fd := -1
 	err := v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
 		fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0)
@@ -30,8 +27,8 @@ func (v *View) open(l location, id fileID, size int64) (int, error) {
 	if err == nil {
 		st, err = dirfd.Inode{FD: fd}.Stat()
 	}
-	// The name may have been given to something else, such as a device or a socket.
-	if errors.Is(err, unix.ENXIO) || err == nil && (idOf(&st) != id || !isRegular(&st) || st.Size != size) {
+	// The name may have been given to something else, such as a device.
+	if err == nil && (dirfd.IDOf(&st) != id || !isRegular(&st) || st.Size != size) {
 		err = layer.ErrChanged
 	}
 	if err != nil {
@@ -54,7 +51,7 @@ func (v *View) ReadData(file *File, read func(fd int) error) error {
 	}
 	fd := data.fd
 	if !data.isOpen {
-		fd, err = v.open(data.location, data.id(), data.Size)
+		fd, err = v.open(data.location, data.ID(), data.Size)
 		if err != nil {
 			return err
 		}
@@ -63,31 +60,13 @@ func (v *View) ReadData(file *File, read func(fd int) error) error {
 	if err := read(fd); err != nil {
 		return err
 	}
-	if err := checkUnwritten(dirfd.Inode{FD: fd}, data); err != nil {
-		return v.errorAt(data.location, err)
-	}
-	return nil
+	return v.errorAt(data.location, data.CheckUnwritten(dirfd.Inode{FD: fd}))
 }
 
 // CheckUnwritten returns ErrChanged if the topmost part of a directory has been
 // written or replaced since it was looked up.
 func (v *View) CheckUnwritten(dir *File) error {
-	err := v.at(dir.location, needsLookup, func(inode dirfd.Inode) error { return checkUnwritten(inode, dir) })
-	if err != nil {
-		return v.errorAt(dir.location, err)
-	}
-	return nil
-}
-
-func checkUnwritten(inode dirfd.Inode, before *File) error {
-	st, err := inode.Stat()
-	if err != nil {
-		return err
-	}
-	if idOf(&st) != before.id() || !inode.ModTime(&st).Equal(before.ModTime) || isRegular(&st) && st.Size != before.Size {
-		return fmt.Errorf("%w: pause what writes to the directory", layer.ErrChanged)
-	}
-	return nil
+	return v.errorAt(dir.location, v.at(dir.location, needsLookup, dir.CheckUnwritten))
 }
 
 // Visit calls visit with what LookupListed would return, unless that is nil. It is
@@ -123,7 +102,7 @@ func (v *View) openListed(dir *File, name Name) (*File, error) {
 	if !exists || !isRegular(&st) || st.Mode&0o400 == 0 {
 		return nil, err
 	}
-	fd, err := v.open(at, idOf(&st), st.Size)
+	fd, err := v.open(at, dirfd.IDOf(&st), st.Size)
 	if err != nil {
 		return nil, err
 	}

@@ -5,9 +5,8 @@ import (
 	"sync"
 	"unsafe"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
 // layerPath is a path in one layer.
@@ -16,19 +15,10 @@ type layerPath struct {
 	path  string
 }
 
-// fileID tells whether a name still leads to the inode that it led to before.
-type fileID struct{ dev, ino uint64 }
-
-func idOf(st *unix.Stat_t) fileID {
-	return fileID{uint64(st.Dev), st.Ino} //nolint:unconvert // 32 bits on mips
-}
-
-func (f *File) id() fileID { return fileID{f.Identity.Dev, f.Identity.Ino} }
-
 // part is a directory of one layer.
 type part struct {
 	layerPath
-	id fileID
+	id dirfd.ID
 }
 
 const partSize = int(unsafe.Sizeof(part{}))
@@ -42,7 +32,7 @@ type location struct {
 func (l location) path() string { return layer.Join(l.dir.path, l.name) }
 
 // asPart returns the directory that was found at the location.
-func (l location) asPart(id fileID) part { return part{layerPath{l.dir.layer, l.path()}, id} }
+func (l location) asPart(id dirfd.ID) part { return part{layerPath{l.dir.layer, l.path()}, id} }
 
 // directory is a merged directory: the parts found so far, and the search for the
 // others.

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -28,7 +27,7 @@ func (v *View) at(l location, need access, use func(dirfd.Inode) error) error {
 		return v.atGuarded(l, need, use)
 	}
 	if !l.dir.isDeep() {
-		return v.atPath(v.paths[l.dir.layer]+l.path(), use)
+		return v.inodeAt(v.paths[l.dir.layer] + l.path()).WithShortName(use)
 	}
 	dir, err := v.openPart(l.dir)
 	if err != nil {
@@ -45,49 +44,21 @@ func (v *View) inodeAt(path string) dirfd.Inode {
 	return dirfd.Inode{FD: v.workDir, Name: path}
 }
 
-// atPath calls use with the inode at a path that may be longer than PATH_MAX.
-func (v *View) atPath(path string, use func(dirfd.Inode) error) error {
-	const stride = unix.PathMax - 64 // leaves room for /proc/self/fd/N/
-	inode := v.inodeAt(path)
-	opened := -1
-	defer func() {
-		if opened >= 0 {
-			unix.Close(opened)
-		}
-	}()
-	for len(inode.Name) > stride {
-		cut := strings.LastIndexByte(inode.Name[:stride], '/') + 1
-		if cut == 0 {
-			return unix.ENAMETOOLONG
-		}
-		fd, err := dirfd.Open(inode.FD, inode.Name[:cut], unix.O_PATH|unix.O_DIRECTORY, 0)
-		if err != nil {
-			return err
-		}
-		if opened >= 0 {
-			unix.Close(opened)
-		}
-		opened = fd
-		inode = dirfd.Inode{FD: fd, Name: inode.Name[cut:]}
-	}
-	return use(inode)
-}
-
 // errorAt says where an error happened. The View asks only for what it has seen,
-// so if that is gone, the layer has changed.
+// so if that is gone, the layer has changed. It returns nil for nil.
 func (v *View) errorAt(l location, err error) error {
-	gone := errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP)
-	if gone && !errors.Is(err, layer.ErrChanged) {
-		err = fmt.Errorf("%w: %w", layer.ErrChanged, err)
+	if err == nil {
+		return nil
 	}
-	return fmt.Errorf("in %s: %w", v.paths[l.dir.layer], layer.EntryError(cmp.Or(l.path(), "."), err))
+	return fmt.Errorf("in %s: %w", v.paths[l.dir.layer], layer.EntryError(l.path(), format.AsChanged(err)))
 }
 
 // stat returns the status of what is at a location, if anything is.
 func (v *View) stat(l location) (st unix.Stat_t, exists bool, err error) {
 	err = v.at(l, needsLookup, func(inode dirfd.Inode) (err error) {
 		if v.guard != nil {
-			st, err = v.guard.stat(l.dir.layer, inode)
+			// The kernel would show what a mount covers, which cannot be reached from here.
+			st, err = v.guard.mounts[l.dir.layer].StatWithin(inode)
 		} else {
 			st, err = inode.Stat()
 		}
@@ -131,7 +102,7 @@ func (v *View) describeKnown(l location, st *unix.Stat_t) (*File, error) {
 			acl = cmp.Or(acl, file.Xattrs[index].Value)
 			file.Xattrs[index].Value = acl
 		}
-		return file.xattrError()
+		return cmp.Or(file.XattrErr(), file.Private.RedirectErr)
 	})
 	if err != nil {
 		return nil, v.errorAt(l, err)
@@ -140,16 +111,6 @@ func (v *View) describeKnown(l location, st *unix.Stat_t) (*File, error) {
 		file.Info = format.AsFUSE(file.Info)
 	}
 	return file, nil
-}
-
-// xattrError returns an error unless all xattrs could be read.
-func (f *File) xattrError() error {
-	for _, x := range f.Xattrs {
-		if x.Err != nil {
-			return fmt.Errorf("xattr %q: %w", x.Name, x.Err)
-		}
-	}
-	return f.Private.RedirectErr
 }
 
 // readPrivateOfDir reads no more of a directory than it takes to merge it.
@@ -165,10 +126,7 @@ func (v *View) readPrivateOfDir(l location, st *unix.Stat_t) (private format.Pri
 		private, err = v.format.ReadPrivateOfDir(inode)
 		return cmp.Or(err, private.RedirectErr)
 	})
-	if err != nil {
-		return private, v.errorAt(l, err)
-	}
-	return private, nil
+	return private, v.errorAt(l, err)
 }
 
 // openListing opens a part for reading its names.

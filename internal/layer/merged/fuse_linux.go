@@ -3,15 +3,19 @@ package merged
 // fuse-overlayfs merges directories as overlay does, and in every layer it also
 // obeys whiteouts and markers that are .wh. files, as aufs stores them.
 
-import "github.com/unionkit/unionkit/internal/layer"
+import (
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/format"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
+)
 
 // hasFUSEWhiteout reports whether a whiteout file stands beside the location.
 func (v *View) hasFUSEWhiteout(at location) (bool, error) {
-	return v.isFUSEFile(location{at.dir, layer.WhiteoutPrefix + at.name})
+	return v.isFUSEFile(location{at.dir, format.WhiteoutFile(at.name)})
 }
 
 // isFUSEOpaque reports whether such files make the directory at a location opaque.
-func (v *View) isFUSEOpaque(at location, id fileID) (bool, error) {
+func (v *View) isFUSEOpaque(at location, id dirfd.ID) (bool, error) {
 	if !v.fuse {
 		return false, nil
 	}

@@ -3,7 +3,6 @@ package merged
 import (
 	"errors"
 	"os"
-	"strconv"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -19,16 +18,6 @@ type guard struct {
 	// modes is held for writing while a mode is not the file's own, and for
 	// reading by every other system call.
 	modes sync.RWMutex
-}
-
-// stat refuses a mount point. The kernel would show what the mount covers, which
-// cannot be reached without mounting.
-func (g *guard) stat(layerIndex int, inode dirfd.Inode) (unix.Stat_t, error) {
-	st, contained, err := g.mounts[layerIndex].Stat(inode)
-	if err == nil && !contained {
-		err = dirfd.ErrOtherMount
-	}
-	return st, err
 }
 
 // openDenied opens a directory below one that denies its owner access. Each step
@@ -127,18 +116,12 @@ func withPermission(fd int, work func() error) error {
 	if err != nil {
 		return err
 	}
-	var needed uint32
-	switch st.Mode & unix.S_IFMT {
-	case unix.S_IFREG:
-		needed = 0o400
-	case unix.S_IFDIR:
-		needed = 0o500
-	}
+	needed := dirfd.OwnerReadBits(st.Mode)
 	mode := st.Mode & 0o7777
 	if mode&needed == needed || st.Uid != uint32(os.Geteuid()) || dirfd.ChmodDropsSetgid(mode, st.Gid) {
 		return work()
 	}
-	path := "/proc/self/fd/" + strconv.Itoa(fd) // fchmod refuses O_PATH descriptors
+	path := dirfd.Path(fd) // fchmod refuses O_PATH descriptors
 	if err := unix.Chmod(path, mode|needed); err != nil {
 		return os.NewSyscallError("chmod", err)
 	}

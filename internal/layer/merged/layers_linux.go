@@ -16,7 +16,7 @@ import (
 type identity struct {
 	once  sync.Once
 	known atomic.Bool
-	id    fileID
+	id    dirfd.ID
 	err   error
 }
 
@@ -70,16 +70,16 @@ func (v *View) reach(index int) error {
 	return nil
 }
 
-func (v *View) identify(index int) (fileID, error) {
+func (v *View) identify(index int) (dirfd.ID, error) {
 	root := v.inodeAt(v.paths[index])
 	st, err := root.Stat()
 	if err != nil {
-		return fileID{}, errors.Unwrap(err) // the errno, without the name of the call
+		return dirfd.ID{}, errors.Unwrap(err) // the errno, without the name of the call
 	}
 	if v.guard != nil {
 		v.guard.mounts[index], err = dirfd.MountOf(root)
 	}
-	return idOf(&st), err
+	return dirfd.IDOf(&st), err
 }
 
 // CheckLayers returns ErrChanged if a layer that was reached, from top downwards, is no
@@ -96,7 +96,7 @@ func (v *View) CheckLayers(top int) error {
 		case errors.Is(err, unix.EACCES): // which lookups report, if it matters
 		case err != nil:
 			return v.errorAt(location{dir: root}, err)
-		case idOf(&st) != before.id:
+		case dirfd.IDOf(&st) != before.id:
 			return v.errorAt(location{dir: root}, layer.ErrChanged)
 		}
 	}

@@ -115,7 +115,7 @@ func (l *listing) read(p part, index int) error {
 		more, err = dirfd.ReadEntries(fd, buffer[:], func(entry dirfd.Entry) {
 			name := entry.Name
 			if l.view.hasWhiteoutFiles() {
-				name = strings.TrimPrefix(name, layer.WhiteoutPrefix)
+				name = format.DeletedBy(name)
 			}
 			if !l.view.mayShow(name) || l.view.fuse && entry.Name == format.FUSEMarkerDevice {
 				return // a marker or bookkeeping

@@ -111,7 +111,7 @@ func (v *View) openPart(p part) (*openDir, error) {
 		return nil, err
 	}
 	st, err := dirfd.Inode{FD: fd}.Stat()
-	if err == nil && idOf(&st) != p.id {
+	if err == nil && dirfd.IDOf(&st) != p.id {
 		err = layer.ErrChanged
 	}
 	if err != nil {
@@ -131,7 +131,7 @@ func (v *View) openLayerPath(p layerPath) (fd int, err error) {
 			return dirfd.Open(parent.fd, name, flags, 0)
 		}
 	}
-	err = v.atPath(v.paths[p.layer]+p.path, func(inode dirfd.Inode) (err error) {
+	err = v.inodeAt(v.paths[p.layer] + p.path).WithShortName(func(inode dirfd.Inode) (err error) {
 		fd, err = dirfd.Open(inode.FD, inode.Name, flags, 0)
 		return err
 	})

@@ -18,6 +18,7 @@ import (
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/format"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
 func (v *View) lookupOverlay(s search) (*File, error) {
@@ -31,8 +32,8 @@ func (v *View) lookupOverlay(s search) (*File, error) {
 		}
 		return file, nil
 	}
-	file.dir = &directory{parts: []part{file.location.asPart(file.id())}}
-	if err := v.continueBelow(file.dir, file.location, file.id(), file.Private, s); err != nil {
+	file.dir = &directory{parts: []part{file.location.asPart(file.ID())}}
+	if err := v.continueBelow(file.dir, file.location, file.ID(), file.Private, s); err != nil {
 		return nil, err
 	}
 	return file, nil
@@ -61,7 +62,7 @@ func (v *View) findNext(s *search) (*File, error) {
 
 // continueBelow sets where d goes on beneath its last part, which was found at the
 // given location by s and has the given private xattrs.
-func (v *View) continueBelow(d *directory, at location, id fileID, private format.PrivateXattrs, s search) error {
+func (v *View) continueBelow(d *directory, at location, id dirfd.ID, private format.PrivateXattrs, s search) error {
 	opaque, err := v.isFUSEOpaque(at, id)
 	switch {
 	case err != nil:
@@ -132,10 +133,10 @@ func (v *View) findNextPart(d *directory) error {
 		return err
 	}
 	previous := d.rest
-	if err := v.continueBelow(d, at, idOf(&st), private, s); err != nil {
+	if err := v.continueBelow(d, at, dirfd.IDOf(&st), private, s); err != nil {
 		return err
 	}
-	if err := v.addPart(d, at.asPart(idOf(&st))); err != nil {
+	if err := v.addPart(d, at.asPart(dirfd.IDOf(&st))); err != nil {
 		d.rest = previous
 		return err
 	}

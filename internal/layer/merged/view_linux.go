@@ -1,6 +1,7 @@
 package merged
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -92,18 +93,11 @@ func (f *File) Footprint() int {
 // them. Once ctx has ended, the View's methods return its error. The caller must call Close.
 func New(ctx context.Context, opts Options) (*View, error) {
 	v := &View{
-		ctx: ctx, format: opts.Format, limits: opts.Limits, layers: len(opts.Layers), workDir: unix.AT_FDCWD,
+		ctx: ctx, format: opts.Format, limits: cmp.Or(opts.Limits, layer.DefaultLimits()), layers: len(opts.Layers), workDir: unix.AT_FDCWD,
 		fuse: opts.FUSE && opts.Format != format.Flat, checkReadable: sync.OnceValue(opts.Format.CheckReadable),
 	}
 	if !opts.ContentsOnly {
-		v.inspector = format.NewInspector(opts.Format, opts.Limits)
-	}
-	if v.limits == nil {
-		defaults, err := layer.Limits{}.WithDefaults()
-		if err != nil {
-			return nil, err
-		}
-		v.limits = &defaults
+		v.inspector = format.NewInspector(opts.Format, v.limits)
 	}
 	v.openDirs.limit = openDirLimit(opts)
 	if opts.Guarded {

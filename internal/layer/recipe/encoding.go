@@ -8,6 +8,7 @@
 package recipe
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -167,11 +168,9 @@ func (b *blockWriter) flush() error {
 	return writeAll(b.w, b.frame)
 }
 
+// writeAll makes no call for no data, and notices a short write.
 func writeAll(w io.Writer, data []byte) error {
-	n, err := w.Write(data)
-	if err == nil && n < len(data) {
-		return io.ErrShortWrite
-	}
+	_, err := bytes.NewReader(data).WriteTo(w)
 	return err
 }
 

@@ -2,8 +2,10 @@ package recipe
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"hash/crc32"
+	"io"
 
 	"golang.org/x/sys/unix"
 
@@ -72,17 +74,13 @@ func (f *files) read(p []byte, run *record) error {
 	if f.fd < 0 {
 		return damaged("has a range of no file")
 	}
-	for filled := 0; filled < len(p); {
-		n, err := dirfd.ReadAt(f.fd, p[filled:], run.offset+int64(filled))
-		if err != nil {
-			return layer.EntryError(f.path, err)
-		}
-		if n == 0 {
-			return f.changed("it is shorter than the recipe says")
-		}
-		filled += n
-	}
-	if crc32.Checksum(p, castagnoli) != run.crc {
+	err := dirfd.ReadFull(f.fd, p, run.offset)
+	switch {
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return f.changed("it is shorter than the recipe says")
+	case err != nil:
+		return layer.EntryError(f.path, err)
+	case crc32.Checksum(p, castagnoli) != run.crc:
 		return f.changed("its contents are not those that were applied")
 	}
 	return nil

@@ -139,8 +139,5 @@ func (o *output) finish(wantDigest []byte) error {
 	if !bytes.Equal(o.digest.Sum(nil), wantDigest) {
 		return damaged("and the directory do not give the recorded digest")
 	}
-	if len(o.chunk) == 0 {
-		return nil
-	}
 	return writeAll(o.w, o.chunk)
 }

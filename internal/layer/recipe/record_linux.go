@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
 	"hash/crc32"
 	"io"
 	"math"
@@ -238,7 +237,7 @@ func (r *Recorder) rewrite(draft io.Reader) error {
 	if err != nil {
 		return err
 	}
-	files, err := openFiles(r.ctx, fmt.Sprint("/proc/self/fd/", r.root))
+	files, err := openFiles(r.ctx, dirfd.Path(r.root))
 	if err != nil {
 		return err
 	}

@@ -70,7 +70,7 @@ func (c *comparison) visit(path string, newer, older *merged.File) error {
 		unchanged, err = false, nil
 	}
 	if err != nil {
-		return named(path, err)
+		return layer.EntryError(path, err)
 	}
 	if unchanged && !newer.IsDir() {
 		return nil

@@ -75,7 +75,7 @@ func (s Stack) findLinkedNames(top int, root, lowerRoot *merged.File) (map[strin
 	pass := &squasher{view: s.View, top: top, hasLowers: true, addDeletion: func(layer.Kind, string) error { return nil }}
 	pass.add = func(path string, file *merged.File, _ bool, addContents func() error) error {
 		if err := s.Limits.CheckPath(path); err != nil {
-			return named(path, err)
+			return layer.EntryError(path, err)
 		}
 		if file.IsDir() {
 			err := addContents()
@@ -156,7 +156,7 @@ func (s *squasher) inherits(path string, dir *merged.File, under below) (bool, e
 		return false, err
 	}
 	if shown.Renamed && !shown.Sealed && !s.hasLowers {
-		return false, named(path, fmt.Errorf("%w: the directory was renamed, and may have more files below; "+
+		return false, layer.EntryError(path, fmt.Errorf("%w: the directory was renamed, and may have more files below; "+
 			"set Lowers, or use Export for a whole stack", layer.ErrNeedsLowers))
 	}
 	if under.unknown {

@@ -42,7 +42,7 @@ func (o *output) add(path string, file *merged.File, unchanged bool, addContents
 	if file.Type == layer.TypeFile && !o.NamesOnly {
 		return o.View.ReadData(file, func(fd int) error {
 			entry.Disk.FD = fd
-			return named(path, o.sink.Add(entry))
+			return layer.EntryError(path, o.sink.Add(entry))
 		})
 	}
 	err := o.sink.Add(entry)
@@ -50,7 +50,7 @@ func (o *output) add(path string, file *merged.File, unchanged bool, addContents
 		return nil
 	}
 	if err != nil || !file.IsDir() {
-		return named(path, err)
+		return layer.EntryError(path, err)
 	}
 	if err := addContents(); err != nil || o.NamesOnly {
 		return err
@@ -64,19 +64,12 @@ func (o *output) addDeletion(kind layer.Kind, path string) error {
 	if err := o.checkPath(path); err != nil {
 		return err
 	}
-	return named(path, o.sink.Add(&layer.Entry{Kind: kind, Path: path}))
+	return layer.EntryError(path, o.sink.Add(&layer.Entry{Kind: kind, Path: path}))
 }
 
 func (o *output) checkPath(path string) error {
 	_, name := layer.Split(path)
-	return named(path, cmp.Or(format.CheckUnreserved(name), o.Limits.CheckPath(path)))
-}
-
-func named(path string, err error) error {
-	if err == nil {
-		return nil
-	}
-	return layer.EntryError(cmp.Or(path, "."), err)
+	return layer.EntryError(path, cmp.Or(format.CheckUnreserved(name), o.Limits.CheckPath(path)))
 }
 
 // Flatten sends all that the stack shows.

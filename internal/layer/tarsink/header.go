@@ -1,9 +1,6 @@
 package tarsink
 
 import (
-	"cmp"
-	"time"
-
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/tarfile"
 )
@@ -45,17 +42,12 @@ func (m *Meter) checkRoom(n int64) error {
 	return nil
 }
 
-func headerOf(e *layer.Entry) tarfile.Header {
-	if e.Kind != layer.Ordinary {
-		return tarfile.Header{Type: layer.TypeFile, Name: layer.TarName(e.Kind, e.Path), Mode: 0o644, ModTime: time.Unix(0, 0)}
-	}
+func headerOf(entry *layer.Entry) tarfile.Header {
+	e := entry.AsInTar()
 	h := tarfile.Header{
 		Type: e.Type, Name: e.Path, Link: e.Link, Size: e.Size,
 		Mode: int64(e.Mode), UID: int64(e.UID), GID: int64(e.GID), ModTime: e.ModTime,
 		DevMajor: int64(e.DevMajor), DevMinor: int64(e.DevMinor),
-	}
-	if e.Type == layer.TypeDir {
-		h.Name = cmp.Or(e.Path, ".") + "/"
 	}
 	// Also on a hard link: some extractors chown it, which clears capabilities.
 	for _, x := range e.Xattrs {

@@ -1,6 +1,7 @@
 package tarsink
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -8,6 +9,7 @@ import (
 	"io"
 
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/format"
 	"github.com/unionkit/unionkit/internal/layer/tarfile"
 	"github.com/unionkit/unionkit/internal/panics"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
@@ -56,9 +58,8 @@ func Write(ctx context.Context, w io.Writer, limits *layer.Limits, source func(l
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		n, err := w.Write(chunk)
-		if n < len(chunk) || err != nil {
-			return cmp.Or(err, io.ErrShortWrite)
+		if _, err := bytes.NewReader(chunk).WriteTo(w); err != nil { // which notices a short write
+			return err
 		}
 		a.spare <- chunk
 	}
@@ -143,18 +144,7 @@ func (a *archive) copyFile(fd int, size int64) error {
 	if size < int64(cap(a.chunk)-len(a.chunk)) {
 		return a.readFile(fd, size)
 	}
-	before, err := dirfd.Inode{FD: fd}.Stat()
-	if err != nil {
-		return err
-	}
-	if err := a.readFile(fd, size); err != nil {
-		return err
-	}
-	after, err := dirfd.Inode{FD: fd}.Stat()
-	if err == nil && after.Mtim != before.Mtim {
-		return fmt.Errorf("%w: it has been written", layer.ErrChanged)
-	}
-	return err
+	return format.ReadUnwritten(fd, size, func() error { return a.readFile(fd, size) })
 }
 
 // readFile reads straight into the chunks. It asks for one byte too many, so that

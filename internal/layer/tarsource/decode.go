@@ -2,12 +2,10 @@ package tarsource
 
 import (
 	"archive/tar"
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
 	"strings"
-	"time"
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/tarfile"
@@ -179,25 +177,13 @@ func (d Decoder) FromTar(h *tar.Header) (*layer.Entry, error) {
 	return e, nil
 }
 
-// FromTar is Decoder.FromTar for a caller who tolerates irregularities and has
-// nowhere to report them.
-func FromTar(h *tar.Header, limits *layer.Limits) (*layer.Entry, error) {
-	return Decoder{Limits: limits, Irregular: new(layer.Irregularities)}.FromTar(h)
-}
-
 // ToTar is the reverse of FromTar, for an entry that is a file, whiteout or marker.
-func ToTar(e *layer.Entry) *tar.Header {
-	h := &tar.Header{Typeflag: layer.TypeFile, Name: layer.TarName(e.Kind, e.Path), PAXRecords: map[string]string{}}
-	if !e.Stored() {
-		h.Mode, h.ModTime = 0o644, time.Unix(0, 0)
-		return h
-	}
-	h.Typeflag, h.Linkname, h.Size = e.Type, e.Link, e.Size
-	h.Mode, h.Uid, h.Gid = int64(e.Mode), int(e.UID), int(e.GID)
-	h.ModTime, h.AccessTime = e.ModTime, e.AccessTime
-	h.Devmajor, h.Devminor = int64(e.DevMajor), int64(e.DevMinor)
-	if e.Type == layer.TypeDir {
-		h.Name = cmp.Or(e.Path, ".") + "/"
+func ToTar(entry *layer.Entry) *tar.Header {
+	e := entry.AsInTar()
+	h := &tar.Header{
+		Typeflag: e.Type, Name: e.Path, Linkname: e.Link, Size: e.Size,
+		Mode: int64(e.Mode), Uid: int(e.UID), Gid: int(e.GID), ModTime: e.ModTime, AccessTime: e.AccessTime,
+		Devmajor: int64(e.DevMajor), Devminor: int64(e.DevMinor), PAXRecords: map[string]string{},
 	}
 	for _, x := range e.Xattrs {
 		h.PAXRecords[tarfile.XattrPrefix+x.Name] = x.Value

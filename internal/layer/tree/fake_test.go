@@ -25,7 +25,7 @@ func defaultLimits(t testing.TB) *layer.Limits {
 func parse(t testing.TB, text string) (entries []*layer.Entry) {
 	for words := range strings.FieldsFuncSeq(text, func(c rune) bool { return c == ',' }) {
 		header, _ := layertest.Header(t, words)
-		e, err := tarsource.FromTar(header, defaultLimits(t))
+		e, err := tarsource.Decoder{Limits: defaultLimits(t), Irregular: new(layer.Irregularities)}.FromTar(header)
 		assert.NilError(t, err)
 		entries = append(entries, e)
 	}

@@ -5,6 +5,8 @@ import (
 	"strings"
 	"unsafe"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/format"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
@@ -22,17 +24,18 @@ type listing struct {
 type listed struct {
 	name           string
 	ino            uint64
-	mode, uid      uint32
-	entryType      byte
+	mode, uid      uint32 // as stat gives them
 	besideWhiteout bool
 }
 
-func listedAs(name string, info *format.Info) listed {
-	return listed{name: name, ino: info.Identity.Ino, mode: info.Mode, uid: info.UID, entryType: info.Type}
+func listedAs(name string, st *unix.Stat_t) listed {
+	return listed{name: name, ino: st.Ino, mode: st.Mode, uid: st.Uid}
 }
 
+func (l listed) entryType() byte { return format.EntryType(l.mode) }
+
 func (l listed) matches(info *format.Info) bool {
-	return info.Identity.Ino == l.ino && info.Type == l.entryType
+	return info.Identity.Ino == l.ino && info.Type == l.entryType()
 }
 
 func (s *Source) list(path string, dir *openInode) (*listing, error) {
@@ -73,7 +76,7 @@ func (s *Source) readNames(dir int, l *listing) (names []string, err error) {
 		})
 		switch {
 		case err != nil:
-			return nil, asChanged(err)
+			return nil, format.AsChanged(err)
 		case s.ctx.Err() != nil:
 			return nil, s.ctx.Err()
 		case l.bytes > s.opts.Limits.IndexBytes-s.listedBytes:
@@ -86,12 +89,20 @@ func (s *Source) readNames(dir int, l *listing) (names []string, err error) {
 
 func (s *Source) addName(l *listing, dir *openInode, name string) error {
 	inode := dirfd.Inode{FD: dir.fd, Name: name}
-	info, err := s.stat(inode)
-	if err == nil && s.opts.Format.MayBeXattrWhiteout(&info.Entry) {
-		info, err = s.describe(inode)
-	}
+	st, err := s.status(inode)
 	if err != nil {
 		return err
+	}
+	if format.IsAlwaysOrdinary(name, &st) {
+		l.entries = append(l.entries, listedAs(name, &st))
+		return nil
+	}
+	info := s.opts.Format.FromStat(0, &st)
+	if s.opts.Format.MayBeXattrWhiteout(&info.Entry) {
+		info, err = s.describe(inode)
+		if err != nil {
+			return err
+		}
 	}
 	kind, subject, err := s.classify(dir, name, &info)
 	switch {
@@ -102,7 +113,7 @@ func (s *Source) addName(l *listing, dir *openInode, name string) error {
 	case kind == layer.Whiteout:
 		l.whiteouts = append(l.whiteouts, subject)
 	case kind == layer.Ordinary:
-		l.entries = append(l.entries, listedAs(name, &info))
+		l.entries = append(l.entries, listedAs(name, &st))
 	}
 	return nil
 }
@@ -124,7 +135,7 @@ func (l *listing) pairWhiteouts() {
 // is left out of the layer.
 func (s *Source) whiteOutSockets(l *listing, path string) error {
 	for _, entry := range l.entries {
-		if entry.entryType != layer.TypeSocket {
+		if entry.entryType() != layer.TypeSocket {
 			continue
 		}
 		if err := s.ctx.Err(); err != nil {

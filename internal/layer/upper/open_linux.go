@@ -61,29 +61,15 @@ func (s *Source) leave() error {
 	if parent.fd >= 0 {
 		return nil
 	}
-	fd, err := dirfd.OpenDir(dir.fd, "..")
-	if err != nil {
-		return asChanged(err)
-	}
-	info, err := s.stat(dirfd.Inode{FD: fd})
-	if err == nil && info.Identity != parent.info.Identity {
-		err = errReplaced
-	}
-	if err != nil {
-		unix.Close(fd)
-		return err
-	}
-	parent.fd = fd
-	return nil
+	var err error
+	parent.fd, err = dirfd.Reopen(dir.fd, "..", unix.O_RDONLY, parent.info.ID())
+	return format.AsChanged(err)
 }
 
 // status refuses an inode that is on another mount.
 func (s *Source) status(inode dirfd.Inode) (unix.Stat_t, error) {
-	st, contained, err := s.mount.Stat(inode)
-	if err == nil && !contained {
-		err = dirfd.ErrOtherMount
-	}
-	return st, asChanged(err)
+	st, err := s.mount.StatWithin(inode)
+	return st, format.AsChanged(err)
 }
 
 // stat is describe without the xattrs.
@@ -104,18 +90,12 @@ func (s *Source) describe(inode dirfd.Inode) (format.Info, error) {
 	case errors.Is(err, unix.ENOENT) && unix.Access("/proc/self/fd", unix.F_OK) != nil:
 		err = fmt.Errorf("%w: reading its xattrs needs /proc: %w", errors.ErrUnsupported, err)
 	}
-	return info, asChanged(err)
+	return info, format.AsChanged(err)
 }
 
 func (s *Source) open(parent *openInode, entry listed) (*openInode, error) {
 	inode := dirfd.Inode{FD: parent.fd, Name: entry.name}
-	var needed uint32
-	switch entry.entryType {
-	case layer.TypeFile:
-		needed = 0o400
-	case layer.TypeDir:
-		needed = 0o500
-	}
+	needed := dirfd.OwnerReadBits(entry.mode)
 	if s.euid != 0 && entry.uid == s.euid && entry.mode&needed != needed {
 		return s.openGranted(inode, entry, needed)
 	}
@@ -124,7 +104,7 @@ func (s *Source) open(parent *openInode, entry listed) (*openInode, error) {
 
 func (s *Source) openListed(inode dirfd.Inode, entry listed) (o *openInode, err error) {
 	o = &openInode{fd: -1}
-	if entry.entryType == layer.TypeFile || entry.entryType == layer.TypeDir {
+	if entry.entryType() == layer.TypeFile || entry.entryType() == layer.TypeDir {
 		o.fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0)
 		if err != nil {
 			return nil, s.explainOpenError(inode, entry, err)
@@ -178,22 +158,8 @@ func (s *Source) openGranted(inode dirfd.Inode, entry listed, needed uint32) (*o
 // explainOpenError returns ErrChanged if the entry is no longer as it was listed.
 func (s *Source) explainOpenError(inode dirfd.Inode, entry listed, err error) error {
 	now, statErr := s.stat(inode)
-	if errors.Is(statErr, layer.ErrChanged) || statErr == nil && (!entry.matches(&now) || now.Mode != entry.mode) {
+	if errors.Is(statErr, layer.ErrChanged) || statErr == nil && (!entry.matches(&now) || now.Mode != entry.mode&0o7777) {
 		return fmt.Errorf("%w: %w", layer.ErrChanged, err)
 	}
-	return asChanged(err)
-}
-
-// asChanged explains the errors that a name which has just been listed gives if it
-// is gone, or has become a symlink, a socket or a device.
-func asChanged(err error) error {
-	if err == nil || errors.Is(err, layer.ErrChanged) || errors.Is(err, errors.ErrUnsupported) {
-		return err
-	}
-	for _, errno := range []error{unix.ENOENT, unix.ELOOP, unix.ENOTDIR, unix.ENXIO, unix.ENODEV, unix.ESTALE} {
-		if errors.Is(err, errno) {
-			return fmt.Errorf("%w: %w", layer.ErrChanged, err)
-		}
-	}
-	return err
+	return format.AsChanged(err)
 }

@@ -116,14 +116,14 @@ func (s *Source) listRoot() (parent *openInode, _ listed, err error) {
 	if err != nil {
 		return nil, listed{}, err
 	}
-	info, err := s.stat(dirfd.Inode{FD: s.top})
+	st, err := s.status(dirfd.Inode{FD: s.top})
 	if err != nil {
 		return nil, listed{}, err
 	}
-	if s.euid != 0 && info.Mode&unix.S_IXUSR == 0 { // looking up "." takes that permission
-		return &openInode{fd: unix.AT_FDCWD}, listedAs(fmt.Sprintf("/proc/self/fd/%d/", s.top), &info), nil
+	if s.euid != 0 && st.Mode&unix.S_IXUSR == 0 { // looking up "." takes that permission
+		return &openInode{fd: unix.AT_FDCWD}, listedAs(dirfd.Path(s.top)+"/", &st), nil
 	}
-	return &openInode{fd: s.top}, listedAs(".", &info), nil
+	return &openInode{fd: s.top}, listedAs(".", &st), nil
 }
 
 // Walk sends the root, whose Path is "", and then in each directory the opaque
@@ -152,9 +152,6 @@ func (e entryError) Unwrap() error { return e.error }
 func withEntry(path string, err error) error {
 	if err == nil || errors.As(err, new(entryError)) {
 		return err
-	}
-	if path == "" {
-		path = "."
 	}
 	return entryError{layer.EntryError(path, err)}
 }
@@ -219,20 +216,6 @@ func (s *Source) mayShare(info *format.Info) bool {
 	return !slices.ContainsFunc(info.Xattrs, func(x layer.Xattr) bool { return from.Escape(x.Name) != to.Escape(x.Name) })
 }
 
-// checkSameNames refuses a directory that has gained or lost a name since it was
-// described: an entry that moved there from one not yet walked would be lost.
-func (s *Source) checkSameNames(dir *openInode) error {
-	if s.opts.AllowWrites {
-		return nil
-	}
-	inode := dirfd.Inode{FD: dir.fd}
-	st, err := inode.Stat()
-	if err == nil && !inode.ModTime(&st).Equal(dir.info.ModTime) {
-		return fmt.Errorf("%w: pause what writes to the directory", layer.ErrChanged)
-	}
-	return asChanged(err)
-}
-
 // checkRoot reads the traces that mounting leaves in an upper directory's root.
 func (s *Source) checkRoot(fd int, root *format.Info) error {
 	switch {
@@ -286,7 +269,11 @@ func (s *Source) walkChildren(path string, dir *openInode, opaque bool) (err err
 			return withEntry(child, err)
 		}
 	}
-	return s.checkSameNames(dir)
+	if s.opts.AllowWrites {
+		return nil
+	}
+	// An entry that has moved here from a directory not yet walked would be lost.
+	return dir.info.CheckUnwritten(dirfd.Inode{FD: dir.fd})
 }
 
 // sendDeletion sends a whiteout or a marker.

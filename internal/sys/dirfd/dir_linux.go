@@ -2,20 +2,24 @@ package dirfd
 
 import (
 	"errors"
-	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
 )
 
-// uninterrupted repeats a call that FUSE or a network filesystem gave up on when
-// the runtime sent a signal.
-func uninterrupted(op string, call func() error) error {
+// RetryEINTR repeats a call that FUSE or a network filesystem gave up on when the
+// runtime sent a signal.
+func RetryEINTR(call func() error) error {
 	for {
 		if err := call(); !errors.Is(err, unix.EINTR) {
-			return os.NewSyscallError(op, err)
+			return err
 		}
 	}
+}
+
+// uninterrupted is RetryEINTR with the name of the call in its error.
+func uninterrupted(op string, call func() error) error {
+	return os.NewSyscallError(op, RetryEINTR(call))
 }
 
 // Open opens name in dir.
@@ -50,30 +54,4 @@ func OpenQuietly(dir int, name string, flags int) (int, error) {
 		return Open(dir, name, flags, 0)
 	}
 	return fd, err
-}
-
-// WriteAt writes all of data.
-func WriteAt(fd int, data []byte, offset int64) error {
-	for len(data) > 0 {
-		n, err := unix.Pwrite(fd, data, offset)
-		switch {
-		case errors.Is(err, unix.EINTR):
-		case err != nil:
-			return os.NewSyscallError("write", err)
-		case n == 0:
-			return io.ErrShortWrite
-		default:
-			data, offset = data[n:], offset+int64(n)
-		}
-	}
-	return nil
-}
-
-// ReadAt makes one read, which returns 0 at the end of the file.
-func ReadAt(fd int, buffer []byte, offset int64) (n int, err error) {
-	err = uninterrupted("read", func() error {
-		n, err = unix.Pread(fd, buffer, offset)
-		return err
-	})
-	return max(n, 0), err
 }

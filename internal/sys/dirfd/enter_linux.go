@@ -24,7 +24,7 @@ func openLevel(dir int, name string, access uint32) (*level, unix.Stat_t, error)
 	if err == nil {
 		st, err := Inode{FD: fd}.Stat()
 		if err == nil && st.Mode&access == access {
-			return &level{fd: fd, dev: deviceOf(&st), ino: st.Ino}, st, nil
+			return &level{fd: fd, id: IDOf(&st)}, st, nil
 		}
 		unix.Close(fd)
 	}
@@ -47,13 +47,13 @@ func openPinned(pinned int, access uint32) (*level, unix.Stat_t, error) {
 	if err != nil {
 		return nil, st, err
 	}
-	l := &level{dev: deviceOf(&st), ino: st.Ino, mode: st.Mode & 0o7777}
+	l := &level{id: IDOf(&st), mode: st.Mode & 0o7777}
 	if st.Mode&access != access && mayChmod(&st, access) {
 		const ownerShift = 6
 		l.modeChanged = errors.Is(unix.Faccessat(pinned, ".", access>>ownerShift, unix.AT_EACCESS), unix.EACCES)
 	}
 	if l.modeChanged {
-		if err := unix.Chmod(procPath(pinned), l.mode|access); err != nil {
+		if err := unix.Chmod(Path(pinned), l.mode|access); err != nil {
 			// Not wrapped: ENOENT would pass for a directory that has vanished.
 			return nil, st, fmt.Errorf("%w, and chmod through /proc failed: %s", unix.EACCES, err.Error())
 		}
@@ -61,7 +61,7 @@ func openPinned(pinned int, access uint32) (*level, unix.Stat_t, error) {
 	l.fd, err = OpenQuietly(pinned, ".", unix.O_DIRECTORY)
 	if err != nil {
 		if l.modeChanged {
-			err = errors.Join(err, unix.Chmod(procPath(pinned), l.mode))
+			err = errors.Join(err, unix.Chmod(Path(pinned), l.mode))
 		}
 		return nil, st, err
 	}
@@ -75,6 +75,18 @@ func mayChmod(st *unix.Stat_t, access uint32) bool {
 		return false
 	}
 	return access&unix.S_IWUSR != 0 || !ChmodDropsSetgid(st.Mode, st.Gid)
+}
+
+// OwnerReadBits returns the owner's permission bits that it takes to read a file of
+// the mode's type, or to list a directory and look at its entries.
+func OwnerReadBits(mode uint32) uint32 {
+	switch mode & unix.S_IFMT {
+	case unix.S_IFREG:
+		return unix.S_IRUSR
+	case unix.S_IFDIR:
+		return readAccess
+	}
+	return 0
 }
 
 // ChmodDropsSetgid reports whether an ordinary user could not put a file's mode

@@ -19,7 +19,7 @@ import (
 // /proc may be missing, or a mount may come a moment later. It lets a caller
 // refuse early what RemoveAll would refuse half way.
 func FindMountBelow(dir int) string {
-	path, err := os.Readlink(procPath(dir))
+	path, err := os.Readlink(Path(dir))
 	if err != nil {
 		return ""
 	}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -59,7 +58,7 @@ func (i Inode) Chmod(mode uint32) error {
 	if st.Mode&unix.S_IFMT == unix.S_IFLNK {
 		return os.NewSyscallError("chmod", unix.ELOOP)
 	}
-	return uninterrupted("chmod", func() error { return unix.Chmod(procPath(fd), mode) })
+	return uninterrupted("chmod", func() error { return unix.Chmod(Path(fd), mode) })
 }
 
 // Grant gives the owner the permission bits, if the caller is the owner, and
@@ -79,14 +78,12 @@ func (i Inode) Readlink() (string, error) {
 	return string(text[:max(n, 0)]), os.NewSyscallError("readlinkat", err)
 }
 
-func procPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
-
 // path serves the xattr calls, which have no *at form before Linux 6.13.
 func (i Inode) path() string {
 	if i.FD == unix.AT_FDCWD {
 		return i.Name
 	}
-	return procPath(i.FD) + "/" + i.Name
+	return Path(i.FD) + "/" + i.Name
 }
 
 // SetXattr sets an xattr.

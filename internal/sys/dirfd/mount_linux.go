@@ -77,6 +77,15 @@ func (m Mount) Stat(i Inode) (st unix.Stat_t, contained bool, err error) {
 	return plainStat(&extended), true, nil
 }
 
+// StatWithin is Stat, but returns ErrOtherMount for an inode on another mount.
+func (m Mount) StatWithin(i Inode) (unix.Stat_t, error) {
+	st, contained, err := m.Stat(i)
+	if err == nil && !contained {
+		err = ErrOtherMount
+	}
+	return st, err
+}
+
 // mountWithoutStatx serves kernels before 5.8. Most disk filesystems give file
 // handles, which come with the mount's id. The rest need /proc.
 func mountWithoutStatx(i Inode) (Mount, error) {

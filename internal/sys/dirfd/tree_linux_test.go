@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -231,5 +232,28 @@ func TestClimbingNoticesAMovedDirectory(t *testing.T) {
 	defer b.close()
 	a.close()
 	assert.NilError(t, os.Rename(dir+"/a/b", dir+"/b"))
-	assert.ErrorIs(t, a.reopenFrom(b), errMoved)
+	_, err = Reopen(b.fd, "..", unix.O_RDONLY, a.id)
+	assert.ErrorIs(t, err, ErrMoved)
+}
+
+func TestLongPathsAreCutAtAnySlash(t *testing.T) {
+	dir := testenv.TempDir(t)
+	touch(t, dir+"/etc/file")
+	want, err := Inode{FD: unix.AT_FDCWD, Name: dir + "/etc"}.Stat()
+	assert.NilError(t, err)
+	root := open(t, dir)
+	// With doubled slashes, what follows a cut could pass for an absolute path.
+	for _, start := range []string{"./", ".//", ".///"} {
+		for _, end := range []string{"etc", "etc" + strings.Repeat("/", unix.PathMax)} {
+			path := start + strings.Repeat(".//", unix.PathMax) + end
+			err := Inode{FD: root, Name: path}.WithShortName(func(short Inode) error {
+				found, err := short.Stat()
+				assert.Equal(t, IDOf(&found), IDOf(&want))
+				return err
+			})
+			assert.NilError(t, err)
+		}
+	}
+	err = Inode{FD: root, Name: strings.Repeat("x", unix.PathMax)}.WithShortName(func(Inode) error { return nil })
+	assert.ErrorIs(t, err, unix.ENAMETOOLONG)
 }

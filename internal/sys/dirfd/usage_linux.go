@@ -40,7 +40,7 @@ func count(ctx context.Context, mount Mount, dir int, frugal bool) (bytes, inode
 		return 0, 0, err
 	}
 	defer top.close()
-	c := counter{mount: mount, linked: make(map[inodeID]struct{})}
+	c := counter{mount: mount, linked: make(map[ID]struct{})}
 	c.add(&st)
 	w := walk{op: "measure", visitor: &c, frugal: frugal}
 	err = w.run(ctx, top.fd, "")
@@ -57,15 +57,13 @@ const blockSize = 512
 // readAccess lets the owner list a directory and look at its entries.
 const readAccess = unix.S_IRUSR | unix.S_IXUSR
 
-type inodeID struct{ dev, ino uint64 }
-
 // counter is the visitor that adds up.
 type counter struct {
 	mount          Mount
 	blocks, inodes atomic.Int64
 
 	mu     sync.Mutex
-	linked map[inodeID]struct{} // files with several names that have been counted
+	linked map[ID]struct{} // files with several names that have been counted
 }
 
 func (c *counter) add(st *unix.Stat_t) {
@@ -77,7 +75,7 @@ func (c *counter) isFirstName(st *unix.Stat_t) bool {
 	if st.Nlink < 2 {
 		return true
 	}
-	id := inodeID{deviceOf(st), st.Ino}
+	id := IDOf(st)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	_, seen := c.linked[id]

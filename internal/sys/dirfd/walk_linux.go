@@ -37,8 +37,6 @@ const (
 	listBytes = 32 << 10
 )
 
-var errMoved = errors.New("a directory was moved during the call")
-
 // A visitor does the work of a walk. Several goroutines call it at once.
 type visitor interface {
 	// file handles a name that the listing did not call a directory, and reports
@@ -53,10 +51,10 @@ type visitor interface {
 
 // level is a directory that a walker is in.
 type level struct {
-	parent   *level // nil at the top of the tree
-	name     string
-	fd       int // -1 while closed
-	dev, ino uint64
+	parent *level // nil at the top of the tree
+	name   string
+	fd     int // -1 while closed
+	id     ID
 	// mode is what the directory had before the walk gave its owner access, if
 	// modeChanged.
 	mode        uint32
@@ -254,7 +252,7 @@ func (k *walker) ascend(failed bool) error {
 	parent := sub.parent
 	var err error
 	if parent.fd < 0 {
-		err = parent.reopenFrom(sub)
+		parent.fd, err = Reopen(sub.fd, "..", unix.O_RDONLY, parent.id)
 	}
 	if err == nil {
 		err = k.visitor.leave(parent.fd, sub, failed)
@@ -265,27 +263,6 @@ func (k *walker) ascend(failed bool) error {
 		return parent.pathError(k.op, sub.name, err)
 	}
 	return nil
-}
-
-func (l *level) reopenFrom(sub *level) error {
-	fd, err := OpenDir(sub.fd, "..")
-	if err != nil {
-		return err
-	}
-	st, err := Inode{FD: fd}.Stat()
-	if err == nil && (deviceOf(&st) != l.dev || st.Ino != l.ino) {
-		err = errMoved
-	}
-	if err != nil {
-		unix.Close(fd)
-		return err
-	}
-	l.fd = fd
-	return nil
-}
-
-func deviceOf(st *unix.Stat_t) uint64 {
-	return uint64(st.Dev) //nolint:unconvert // it has 32 bits on MIPS
 }
 
 // share starts another walker if this one has work to spare.

@@ -11,21 +11,6 @@ import (
 // MaxString is the length of the longest value that fsconfig takes.
 const MaxString = 255
 
-// Error is a call that the kernel refused.
-type Error struct {
-	Err     error  // the errno
-	Message string // empty where the kernel wrote only to its log
-}
-
-func (e *Error) Error() string {
-	if e.Message == "" {
-		return e.Err.Error()
-	}
-	return e.Err.Error() + " (" + e.Message + ")"
-}
-
-func (e *Error) Unwrap() error { return e.Err }
-
 // Context is a filesystem that is being configured.
 type Context struct{ fd int }
 

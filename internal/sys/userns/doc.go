@@ -1,3 +1,3 @@
-// Package userns makes a Linux user namespace to serve as an id mapping,
+// Package userns checks id maps, and makes a Linux user namespace to serve as one
 // without executing any program.
 package userns

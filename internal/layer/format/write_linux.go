@@ -1,0 +1,51 @@
+package format
+
+import (
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/sys/dirfd"
+)
+
+// WriteWhiteout makes the whiteout of a name in the open directory dir.
+func (f Format) WriteWhiteout(dir int, name string) error {
+	if f == AUFS {
+		return createEmpty(dir, WhiteoutFile(name))
+	}
+	err := unix.Mknodat(dir, name, unix.S_IFCHR, 0)
+	if errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("%w: making a whiteout device takes privilege before Linux 5.8, and a filesystem that has devices; "+
+			"fuse-overlayfs also reads the AUFS format: %w", errors.ErrUnsupported, err)
+	}
+	return os.NewSyscallError("mknodat", err)
+}
+
+// WriteOpaque makes the open directory dir opaque.
+func (f Format) WriteOpaque(dir int) error {
+	if f == AUFS {
+		return createEmpty(dir, layer.OpaqueName)
+	}
+	return dirfd.Inode{FD: dir}.SetXattr(f.Xattr(OpaqueXattr), OpaqueValue)
+}
+
+// HideWhiteouts keeps the whiteouts in the open directory dir from showing if no
+// lower layer has that directory. Overlay lists them unless it has an origin.
+func (f Format) HideWhiteouts(dir int) error {
+	if !f.IsOverlay() {
+		return nil
+	}
+	return dirfd.Inode{FD: dir}.SetXattr(f.Xattr(originXattr), "")
+}
+
+func createEmpty(dir int, name string) error {
+	fd, err := dirfd.Open(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, AUFSFileMode)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return dirfd.Inode{FD: fd}.Chmod(AUFSFileMode) // whatever the umask
+}
