@@ -39,7 +39,7 @@ type Attrs struct {
 type Extent struct{ Offset, Length int64 }
 
 // Entry is one entry of a layer. A sink may change it, but must copy what it
-// keeps after Add has returned.
+// keeps after Add has returned. Only a directory's Disk stays valid.
 type Entry struct {
 	Kind Kind
 	// Path is clean and relative to the root, which is "". For a whiteout it is the

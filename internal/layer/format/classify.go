@@ -48,13 +48,20 @@ func (i *Info) XattrErr() error {
 }
 
 // EntryAt returns the inode as a source gives it, but for the descriptors.
-func (i *Info) EntryAt(path string) *layer.Entry {
-	both := &struct { // one allocation
-		entry layer.Entry
-		disk  layer.Disk
-	}{i.Entry, layer.Disk{Inode: i.Identity, Links: i.Links, FD: -1, Err: cmp.Or(i.XattrErr(), i.OwnerErr)}}
-	both.entry.Path, both.entry.Disk = path, &both.disk
-	return &both.entry
+func (i *Info) EntryAt(path string) *layer.Entry { return i.EntryIn(new(EntryBuffer), path) }
+
+// EntryBuffer is the memory of an entry with its Disk.
+type EntryBuffer struct {
+	entry layer.Entry
+	disk  layer.Disk
+}
+
+// EntryIn is EntryAt without the allocation.
+func (i *Info) EntryIn(b *EntryBuffer, path string) *layer.Entry {
+	b.disk = layer.Disk{Inode: i.Identity, Links: i.Links, FD: -1, Err: cmp.Or(i.XattrErr(), i.OwnerErr)}
+	b.entry = i.Entry
+	b.entry.Path, b.entry.Disk = path, &b.disk
+	return &b.entry
 }
 
 // SetXattrs completes an Info that has its type, size and device numbers with what

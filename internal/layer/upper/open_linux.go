@@ -103,7 +103,11 @@ func (s *Source) open(parent *openInode, entry listed) (*openInode, error) {
 }
 
 func (s *Source) openListed(inode dirfd.Inode, entry listed) (o *openInode, err error) {
-	o = &openInode{fd: -1}
+	o = &s.file
+	if entry.entryType() == layer.TypeDir {
+		o = new(openInode)
+	}
+	*o = openInode{fd: -1}
 	if entry.entryType() == layer.TypeFile || entry.entryType() == layer.TypeDir {
 		o.fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, 0)
 		if err != nil {

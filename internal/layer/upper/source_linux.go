@@ -48,6 +48,11 @@ type Source struct {
 	buffer      []byte       // for listing
 	kernelWrote bool         // the root shows that the kernel's overlay mounted it
 	renamed     renamedLinks
+
+	// Only one entry that is no directory is open at a time. Reusing its memory saves a
+	// thirtieth of a plain Diff.
+	file      openInode
+	fileEntry format.EntryBuffer
 }
 
 // Open returns a Source for dir. The caller must call Close.
@@ -185,7 +190,11 @@ func (s *Source) walkEntry(path string, parent *openInode, entry listed) (err er
 	}
 	s.detectFUSE(parent, opened)
 
-	e := info.EntryAt(path)
+	buffer := &s.fileEntry
+	if info.IsDir() {
+		buffer = new(format.EntryBuffer)
+	}
+	e := info.EntryIn(buffer, path)
 	e.Disk.FD = opened.fd
 	if s.mayShare(info) {
 		e.Disk.Dir, e.Disk.Name = parent.fd, entry.name
