@@ -16,8 +16,7 @@ import (
 )
 
 const (
-	chunkSize = 512 << 10
-	chunks    = 8
+	chunks = 8
 	// The first chunk starts at this size and grows, so that a small layer costs little.
 	firstChunkSize = 8 << 10
 )
@@ -101,8 +100,8 @@ func (a *archive) Add(e *layer.Entry) error {
 func (a *archive) room() ([]byte, error) {
 	switch {
 	case len(a.chunk) < cap(a.chunk):
-	case cap(a.chunk) < chunkSize:
-		a.chunk = append(make([]byte, 0, min(4*cap(a.chunk), chunkSize)), a.chunk...)
+	case cap(a.chunk) < a.fullChunkSize():
+		a.chunk = append(make([]byte, 0, 4*cap(a.chunk)), a.chunk...)
 	default:
 		a.filled <- a.chunk
 		if err := a.nextChunk(); err != nil {
@@ -112,9 +111,19 @@ func (a *archive) room() ([]byte, error) {
 	return a.chunk[len(a.chunk):cap(a.chunk)], nil
 }
 
+// fullChunkSize is small at first, so that even a small tar is written out while it
+// is being made. Later it is large, since each hand-over may have to wake a thread.
+// Each size is firstChunkSize times a power of four.
+func (a *archive) fullChunkSize() int {
+	if a.meter.size < 2<<20 {
+		return 128 << 10
+	}
+	return 512 << 10
+}
+
 func (a *archive) nextChunk() error {
 	if len(a.spare) == 0 && a.made < chunks {
-		a.chunk = make([]byte, 0, chunkSize)
+		a.chunk = make([]byte, 0, a.fullChunkSize())
 		a.made++
 		return nil
 	}
