@@ -10,6 +10,7 @@ import (
 	"io"
 	"io/fs"
 	"maps"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"slices"
@@ -366,4 +367,32 @@ func TestDiffRefusesUnflushedPseudoLinks(t *testing.T) {
 	shell(t, target, "echo 2 >>a")
 	unmount(t, target)
 	assert.ErrorIs(t, s.diffError(upper, s.lowers), whiteout.ErrHiddenLinks)
+}
+
+// The tar passes through buffers that grow with it. These files end on all sides of
+// their bounds.
+func TestDiffKeepsDataWhateverTheSizes(t *testing.T) {
+	upper, random := t.TempDir(), rand.NewChaCha8([32]byte{})
+	want := map[string][]byte{}
+	for i, kib := range []int{7, 23, 95, 127, 128, 700, 900, 1, 511, 512, 1500} {
+		for extra := -1; extra <= 1; extra++ {
+			name, data := fmt.Sprintf("%02d%+d", i, extra), make([]byte, kib<<10+extra)
+			_, _ = random.Read(data) // which cannot fail
+			assert.NilError(t, os.WriteFile(upper+"/"+name, data, 0o644))
+			want[name] = data
+		}
+	}
+	var layer bytes.Buffer
+	_, err := whiteout.Diff(t.Context(), &layer, upper, whiteout.DiffOptions{Format: whiteout.AUFS, Filter: dropping("./")})
+	assert.NilError(t, err)
+	reader := tar.NewReader(&layer)
+	for range want {
+		h, err := reader.Next()
+		assert.NilError(t, err)
+		data, err := io.ReadAll(reader)
+		assert.NilError(t, err)
+		assert.Assert(t, bytes.Equal(data, want[h.Name]), h.Name)
+	}
+	_, err = reader.Next()
+	assert.Equal(t, err, io.EOF)
 }
