@@ -84,6 +84,7 @@ func identifyAt(fd int, path string) (identity, error) {
 
 // openDir opens a directory by an absolute path of any length, with O_PATH.
 func openDir(path string) (fd int, err error) {
+	fd = -1
 	err = dirfd.Inode{FD: unix.AT_FDCWD, Name: path}.WithShortName(func(dir dirfd.Inode) error {
 		fd, err = dirfd.OpenPath(dir.FD, dir.Name)
 		return err

@@ -169,6 +169,32 @@ func TestMountInsideUpperIsRefused(t *testing.T) {
 	}
 }
 
+// The walk has closed the far parents by then, and returns to them through "..".
+func TestMountOnAParentDuringDiffIsRefused(t *testing.T) {
+	testenv.NeedMount(t)
+	upper, deep := testenv.TempDir(t), "top/"+strings.Repeat("d/", 12)
+	shell(t, upper, "mkdir -p "+deep)
+	filter := func(h *tar.Header) (bool, error) {
+		if h.Name != deep {
+			return true, nil
+		}
+		return true, unix.Mount(upper+"/top", upper+"/top", "", unix.MS_BIND, "")
+	}
+	_, err := whiteout.Diff(t.Context(), io.Discard, upper, whiteout.DiffOptions{Format: whiteout.AUFS, Filter: filter})
+	unmount(t, upper+"/top")
+	assert.ErrorIs(t, err, unix.EBUSY)
+}
+
+func TestAWriterThatCountsTooManyBytesIsTolerated(t *testing.T) {
+	upper := t.TempDir()
+	shell(t, upper, "echo 1 >f")
+	w := writerFunc(func(p []byte) (int, error) { return len(p) + 1, nil })
+	for _, compression := range []whiteout.Compression{whiteout.Uncompressed, whiteout.Gzip} {
+		_, err := whiteout.Diff(t.Context(), w, upper, whiteout.DiffOptions{Format: whiteout.AUFS, Compression: compression})
+		assert.NilError(t, err)
+	}
+}
+
 // The filter runs in the middle of the walk, so it can change the directory there.
 func TestChangesDuringDiff(t *testing.T) {
 	deep := strings.Repeat("d/", 12)

@@ -126,7 +126,7 @@ func (f Format) Classify(e DirEntry) (Meaning, error) {
 	for name, value := range e.Xattrs {
 		stored = append(stored, layer.Xattr{Name: name, Value: value})
 	}
-	f.onDisk().SetXattrs(&info, stored)
+	f.onDisk().DecodeXattrs(&info, stored)
 	kind, path, err := f.onDisk().ClassifyAlone(path, &info)
 	if err != nil {
 		return Meaning{}, layer.EntryError(e.Path, err)

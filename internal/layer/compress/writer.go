@@ -1,7 +1,6 @@
 package compress
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"io"
@@ -10,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/panics"
 )
 
@@ -192,8 +192,7 @@ func (w *Writer) writeOldest() error {
 		return nil
 	}
 	w.output = w.output[:0]
-	_, err := bytes.NewReader(ready).WriteTo(w.destination) // which notices a short write
-	return err
+	return layer.Write(w.destination, ready)
 }
 
 // Close writes the rest of the output and ends the workers. It does not close the

@@ -45,8 +45,8 @@ func (s *Sink) open(n *tree.Node) (*openDir, error) {
 	return s.openDirs.open(n)
 }
 
-// ListDir keeps a directory's attributes for LeaveDir.
-func (s *Sink) ListDir(n *tree.Node, attrs layer.Attrs) error {
+// SetDirAttrs keeps a directory's attributes for LeaveDir.
+func (s *Sink) SetDirAttrs(n *tree.Node, attrs layer.Attrs) error {
 	attrs, err := s.hostAttrs(n, layer.TypeDir, attrs)
 	if err != nil {
 		return err

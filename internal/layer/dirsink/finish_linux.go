@@ -15,15 +15,15 @@ import (
 
 // EnterDir plans how a directory will hide what lies below it.
 func (s *Sink) EnterDir(dir tree.Dir) error {
-	c, err := s.planCover(dir)
-	s.covers = append(s.covers, c)
+	plan, err := s.planOpacity(dir)
+	s.opacities = append(s.opacities, plan)
 	return err
 }
 
 // LeaveDir hides what a directory must hide and gives it its attributes.
 func (s *Sink) LeaveDir(dir tree.Dir) error {
-	c := *s.innermostCover()
-	s.covers = s.covers[:len(s.covers)-1]
+	plan := *s.innermostOpacity()
+	s.opacities = s.opacities[:len(s.opacities)-1]
 	opened, err := s.open(dir.Node)
 	if err != nil {
 		return err
@@ -33,7 +33,7 @@ func (s *Sink) LeaveDir(dir tree.Dir) error {
 	delete(s.dirs, dir.Node)
 	switch {
 	case !s.isFlat():
-		err = s.writeCover(inode, c)
+		err = s.writeOpacity(inode, plan)
 	case dir.Emptied && state.before != nil:
 		err = s.removeOthers(dir.Node, opened.fd)
 	}

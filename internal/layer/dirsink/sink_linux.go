@@ -26,14 +26,14 @@ type Sink struct {
 	lowerRoot  *merged.File
 	lowerLinks *merged.HardLinks // nil until needed
 
-	dirs     map[*tree.Node]*dirState
-	openDirs openDirs
-	covers   []cover // of the directories that Finish is in
-	workers  *workers
-	recipe   *recipe.Recorder // may be nil
-	losses   lossLog
-	size     int64
-	buffer   []byte
+	dirs      map[*tree.Node]*dirState
+	openDirs  openDirs
+	opacities []opacity // of the directories that Finish is in
+	workers   *workers
+	recipe    *recipe.Recorder // may be nil
+	losses    lossLog
+	size      int64
+	buffer    []byte
 
 	hasPseudoLinks bool
 }

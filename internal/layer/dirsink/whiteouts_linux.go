@@ -13,8 +13,8 @@ import (
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
-// cover says how a directory hides what lies below it.
-type cover struct {
+// opacity says how a directory hides what lies below it.
+type opacity struct {
 	opaque bool
 	// hasStrayWhiteouts says that some of its whiteouts may hide nothing.
 	hasStrayWhiteouts bool
@@ -22,42 +22,42 @@ type cover struct {
 	under *merged.File
 }
 
-func (s *Sink) innermostCover() *cover { return &s.covers[len(s.covers)-1] }
+func (s *Sink) innermostOpacity() *opacity { return &s.opacities[len(s.opacities)-1] }
 
-// planCover makes up for two faults of aufs. It merges directories across a layer
+// planOpacity makes up for two faults of aufs. It merges directories across a layer
 // in which their name is a file, and of several markers it obeys only the lowest.
 // So a directory gets a marker wherever aufs would find something to hide, and
 // nowhere else; and if there is a marker further down, a whiteout for each name.
-func (s *Sink) planCover(dir tree.Dir) (cover, error) {
-	plain := cover{opaque: dir.Opaque}
+func (s *Sink) planOpacity(dir tree.Dir) (opacity, error) {
+	plain := opacity{opaque: dir.Opaque}
 	if s.opts.Format != format.AUFS || len(s.opts.Lowers) == 0 {
 		return plain, nil
 	}
 	if dir.Node == s.tree.Root() {
-		return cover{under: s.lowerRoot}, nil
+		return opacity{under: s.lowerRoot}, nil
 	}
-	under, err := s.lowers.Under(s.innermostCover().under, dir.Node.Name())
+	under, err := s.lowers.Under(s.innermostOpacity().under, dir.Node.Name())
 	if errors.Is(err, unix.EACCES) {
 		return plain, nil
 	}
 	if err != nil || under == nil {
-		return cover{}, err
+		return opacity{}, err
 	}
 	lower, err := s.tree.Lower(dir.Node)
 	opaque := dir.Emptied || !fileOf(lower).IsDir()
 	if opaque && !under.Private.Opaque {
 		under = nil // this marker is the lowest
 	}
-	return cover{opaque: opaque, under: under}, err
+	return opacity{opaque: opaque, under: under}, err
 }
 
-func (s *Sink) writeCover(dir dirfd.Inode, c cover) error {
+func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity) error {
 	var err error
 	f := s.opts.Format
 	switch {
-	case c.opaque:
-		err = errors.Join(f.WriteOpaque(dir.FD), s.whiteOutAll(dir.FD, c.under))
-	case c.hasStrayWhiteouts && len(s.covers) > 0: // every layer has a root
+	case plan.opaque:
+		err = errors.Join(f.WriteOpaque(dir.FD), s.whiteOutAll(dir.FD, plan.under))
+	case plan.hasStrayWhiteouts && len(s.opacities) > 0: // not the root, which overlay always merges
 		err = f.HideWhiteouts(dir.FD)
 	}
 	if isRefusal(err) {
@@ -94,7 +94,7 @@ func (s *Sink) Hide(n *tree.Node, certain bool) error {
 		return err
 	}
 	if !certain {
-		s.innermostCover().hasStrayWhiteouts = true
+		s.innermostOpacity().hasStrayWhiteouts = true
 	}
 	return s.opts.Format.WriteWhiteout(dir.fd, n.Name())
 }

@@ -13,15 +13,15 @@ import (
 // A directory may be written to while it is read. These checks turn what can be
 // noticed of that into layer.ErrChanged.
 
-var errWritten = fmt.Errorf("%w: pause what writes to the directory", layer.ErrChanged)
+var errModified = fmt.Errorf("%w: it was modified; pause the processes that write to the directory", layer.ErrChanged)
 
-// AsChanged explains the errors that a name which has been seen gives if it is gone,
-// or has become a symlink, a socket, a device or another directory.
-func AsChanged(err error) error {
+// AsChanged explains the errors that a name which has been seen gives if it is gone or
+// has become a symlink, and any others that the caller takes for signs of a change.
+func AsChanged(err error, others ...unix.Errno) error {
 	if err == nil || errors.Is(err, layer.ErrChanged) || errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
-	for _, sign := range []error{unix.ENOENT, unix.ELOOP, unix.ENOTDIR, unix.ENXIO, unix.ENODEV, unix.ESTALE, dirfd.ErrMoved} {
+	for _, sign := range append(others, unix.ENOENT, unix.ELOOP, unix.ENOTDIR) {
 		if errors.Is(err, sign) {
 			return fmt.Errorf("%w: %w", layer.ErrChanged, err)
 		}
@@ -32,23 +32,23 @@ func AsChanged(err error) error {
 // ID returns the inode's identity without its layer.
 func (i *Info) ID() dirfd.ID { return dirfd.ID{Dev: i.Identity.Dev, Ino: i.Identity.Ino} }
 
-// CheckUnwritten returns ErrChanged if the inode has been written or replaced since i
+// CheckUnmodified returns ErrChanged if the inode has been written or replaced since i
 // described it. A directory is written when it gains or loses a name.
-func (i *Info) CheckUnwritten(inode dirfd.Inode) error {
+func (i *Info) CheckUnmodified(inode dirfd.Inode) error {
 	st, err := inode.Stat()
 	if err != nil {
-		return AsChanged(err)
+		return err
 	}
 	resized := i.Type == layer.TypeFile && st.Size != i.Size
 	if resized || dirfd.IDOf(&st) != i.ID() || !inode.ModTime(&st).Equal(i.ModTime) {
-		return errWritten
+		return errModified
 	}
 	return nil
 }
 
-// ReadUnwritten calls read, and returns ErrChanged if the open file was written
+// ReadUnmodified calls read, and returns ErrChanged if the open file was written
 // meanwhile or does not have the given size.
-func ReadUnwritten(fd int, size int64, read func() error) error {
+func ReadUnmodified(fd int, size int64, read func() error) error {
 	before, err := dirfd.Inode{FD: fd}.Stat()
 	if err != nil {
 		return err
@@ -58,7 +58,7 @@ func ReadUnwritten(fd int, size int64, read func() error) error {
 	}
 	after, err := dirfd.Inode{FD: fd}.Stat()
 	if err == nil && (after.Size != size || after.Mtim != before.Mtim) {
-		return errWritten
+		return errModified
 	}
 	return err
 }

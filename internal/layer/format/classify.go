@@ -47,7 +47,7 @@ func (i *Info) XattrErr() error {
 	return nil
 }
 
-// EntryAt returns the inode as a source gives it, but for the descriptors.
+// EntryAt returns an entry for the inode at path. The caller sets Disk.FD, Dir and Name.
 func (i *Info) EntryAt(path string) *layer.Entry { return i.EntryIn(new(EntryBuffer), path) }
 
 // EntryBuffer is the memory of an entry with its Disk.
@@ -64,9 +64,9 @@ func (i *Info) EntryIn(b *EntryBuffer, path string) *layer.Entry {
 	return &b.entry
 }
 
-// SetXattrs completes an Info that has its type, size and device numbers with what
+// DecodeXattrs completes an Info that has its type, size and device numbers with what
 // its stored xattrs say.
-func (f Format) SetXattrs(info *Info, stored []layer.Xattr) {
+func (f Format) DecodeXattrs(info *Info, stored []layer.Xattr) {
 	info.Private, info.Xattrs = f.SplitXattrs(stored)
 	if f.IsDeviceWhiteout(&info.Entry) || info.Private.Whiteout && f.MayBeXattrWhiteout(&info.Entry) {
 		info.Kind = layer.Whiteout

@@ -30,9 +30,10 @@ var entryTypes = [16]byte{
 // EntryType returns the entry type of a mode that stat gave.
 func EntryType(mode uint32) byte { return entryTypes[(mode&unix.S_IFMT)>>typeShift] }
 
-// FileType returns the S_IFMT bits of an entry type.
+// FileType returns the S_IFMT bits of an entry type, or 0 if it has none.
 func FileType(entryType byte) uint32 {
-	return uint32(bytes.IndexByte(entryTypes[:], entryType)) << typeShift
+	index := bytes.IndexByte(entryTypes[:], entryType)
+	return uint32(max(index, 0)) << typeShift
 }
 
 // IsAlwaysOrdinary reports whether every format reads the inode as an ordinary
@@ -58,19 +59,15 @@ func NewInspector(f Format, limits *layer.Limits) *Inspector {
 
 // Inspect describes an inode without an Inspector's checks.
 func (f Format) Inspect(inode dirfd.Inode, layerIndex int) (Info, error) {
-	return (&Inspector{format: f, xattrBytes: math.MaxInt64}).Inspect(inode, layerIndex)
-}
-
-// Inspect describes an inode of the given layer.
-func (in *Inspector) Inspect(inode dirfd.Inode, layerIndex int) (Info, error) {
 	st, err := inode.Stat()
 	if err != nil {
 		return Info{}, err
 	}
-	return in.Describe(inode, layerIndex, &st)
+	unchecked := Inspector{format: f, xattrBytes: math.MaxInt64}
+	return unchecked.Describe(inode, layerIndex, &st)
 }
 
-// Describe is Inspect for a caller who has the inode's status.
+// Describe describes an inode of the given layer, whose status is st.
 func (in *Inspector) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t) (info Info, err error) {
 	info = in.format.FromStat(layerIndex, st)
 	info.ModTime = inode.ModTime(st)
@@ -84,7 +81,7 @@ func (in *Inspector) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t
 	if err != nil {
 		return Info{}, err
 	}
-	in.format.SetXattrs(&info, stored)
+	in.format.DecodeXattrs(&info, stored)
 	if in.namespace != nil {
 		info.OwnerErr = cmp.Or(in.checkOwner(inode, &info), checkACLs(info.Xattrs))
 	}
@@ -105,7 +102,7 @@ func (f Format) FromStat(layerIndex int, st *unix.Stat_t) (info Info) {
 		device := uint64(st.Rdev) //nolint:unconvert // 32 bits on mips
 		info.DevMajor, info.DevMinor = unix.Major(device), unix.Minor(device)
 	}
-	f.SetXattrs(&info, nil)
+	f.DecodeXattrs(&info, nil)
 	return info
 }
 

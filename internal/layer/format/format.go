@@ -81,7 +81,7 @@ func (f Format) CheckName(name string) error {
 	if len(name) <= longest {
 		return nil
 	}
-	return fmt.Errorf("%w: %w: %s takes %d bytes, not %d", layer.ErrUnrepresentable, syscall.ENAMETOOLONG, holder, longest, len(name))
+	return fmt.Errorf("%w: %w: %s allows at most %d bytes, not %d", layer.ErrUnrepresentable, syscall.ENAMETOOLONG, holder, longest, len(name))
 }
 
 // CheckPath is CheckName for each component of a clean path.
@@ -99,7 +99,7 @@ func CheckSymlink(text string) error {
 	if len(text) <= symlinkMax {
 		return nil
 	}
-	return fmt.Errorf("%w: %w: a symlink takes %d bytes, not %d", layer.ErrUnrepresentable, syscall.ENAMETOOLONG, symlinkMax, len(text))
+	return fmt.Errorf("%w: %w: a symlink holds at most %d bytes, not %d", layer.ErrUnrepresentable, syscall.ENAMETOOLONG, symlinkMax, len(text))
 }
 
 // PrivateXattrs is what overlay's own xattrs, which the kernel calls private, say

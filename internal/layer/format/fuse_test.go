@@ -14,7 +14,7 @@ func TestFUSEOpaqueXattrs(t *testing.T) {
 	for _, f := range []Format{Overlay, OverlayUser, AUFS} {
 		for _, name := range []string{"trusted.overlay.opaque", "user.overlay.opaque", "user.fuseoverlayfs.opaque"} {
 			info := Info{Entry: layer.Entry{Type: layer.TypeDir}}
-			f.SetXattrs(&info, []layer.Xattr{{Name: name, Value: "y"}, own})
+			f.DecodeXattrs(&info, []layer.Xattr{{Name: name, Value: "y"}, own})
 			assert.Equal(t, info.Private.Opaque, f.IsOverlay() && name == f.Xattr(OpaqueXattr), "%d %s", f, name)
 			info = AsFUSE(info)
 			assert.Assert(t, info.Private.Opaque, "%d %s", f, name)

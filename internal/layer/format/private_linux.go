@@ -9,9 +9,9 @@ import (
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
-// ReadPrivateOfDir returns those of a directory's private xattrs that decide what it
+// ReadOpaqueAndRedirect returns those of a directory's private xattrs that decide what it
 // merges with: Opaque and Redirect. It reads no other xattr.
-func (f Format) ReadPrivateOfDir(dir dirfd.Inode) (PrivateXattrs, error) {
+func (f Format) ReadOpaqueAndRedirect(dir dirfd.Inode) (PrivateXattrs, error) {
 	names, err := dir.XattrNames()
 	if err != nil {
 		return PrivateXattrs{}, err

@@ -1,6 +1,8 @@
 package merged
 
 import (
+	"errors"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
@@ -27,8 +29,8 @@ func (v *View) open(l location, id dirfd.ID, size int64) (int, error) {
 	if err == nil {
 		st, err = dirfd.Inode{FD: fd}.Stat()
 	}
-	// The name may have been given to something else, such as a device.
-	if err == nil && (dirfd.IDOf(&st) != id || !isRegular(&st) || st.Size != size) {
+	// The name may have been given to something else, such as a device or a socket.
+	if errors.Is(err, unix.ENXIO) || err == nil && (dirfd.IDOf(&st) != id || !isRegular(&st) || st.Size != size) {
 		err = layer.ErrChanged
 	}
 	if err != nil {
@@ -60,13 +62,13 @@ func (v *View) ReadData(file *File, read func(fd int) error) error {
 	if err := read(fd); err != nil {
 		return err
 	}
-	return v.errorAt(data.location, data.CheckUnwritten(dirfd.Inode{FD: fd}))
+	return v.errorAt(data.location, data.CheckUnmodified(dirfd.Inode{FD: fd}))
 }
 
-// CheckUnwritten returns ErrChanged if the topmost part of a directory has been
+// CheckUnmodified returns ErrChanged if the topmost part of a directory has been
 // written or replaced since it was looked up.
-func (v *View) CheckUnwritten(dir *File) error {
-	return v.errorAt(dir.location, v.at(dir.location, needsLookup, dir.CheckUnwritten))
+func (v *View) CheckUnmodified(dir *File) error {
+	return v.errorAt(dir.location, v.at(dir.location, needsLookup, dir.CheckUnmodified))
 }
 
 // Visit calls visit with what LookupListed would return, unless that is nil. It is

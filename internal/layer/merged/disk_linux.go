@@ -113,8 +113,8 @@ func (v *View) describeKnown(l location, st *unix.Stat_t) (*File, error) {
 	return file, nil
 }
 
-// readPrivateOfDir reads no more of a directory than it takes to merge it.
-func (v *View) readPrivateOfDir(l location, st *unix.Stat_t) (private format.PrivateXattrs, err error) {
+// readOpaqueAndRedirect reads no more of a directory than it takes to merge it.
+func (v *View) readOpaqueAndRedirect(l location, st *unix.Stat_t) (private format.PrivateXattrs, err error) {
 	if v.fuse { // which obeys more xattrs than the format's own
 		dir, err := v.describeKnown(l, st)
 		if err != nil {
@@ -123,7 +123,7 @@ func (v *View) readPrivateOfDir(l location, st *unix.Stat_t) (private format.Pri
 		return dir.Private, nil
 	}
 	err = v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
-		private, err = v.format.ReadPrivateOfDir(inode)
+		private, err = v.format.ReadOpaqueAndRedirect(inode)
 		return cmp.Or(err, private.RedirectErr)
 	})
 	return private, v.errorAt(l, err)

@@ -128,7 +128,7 @@ func (v *View) findNextPart(d *directory) error {
 		d.rest, d.sealed = search{}, true
 		return nil
 	}
-	private, err := v.readPrivateOfDir(at, &st)
+	private, err := v.readOpaqueAndRedirect(at, &st)
 	if err != nil {
 		return err
 	}

@@ -8,7 +8,6 @@
 package recipe
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -165,13 +164,7 @@ func (b *blockWriter) flush() error {
 	b.frame = b.encoder.EncodeAll(b.block, append(b.frame[:0], make([]byte, lengthBytes)...))
 	binary.LittleEndian.PutUint32(b.frame, uint32(len(b.frame)-lengthBytes))
 	b.block = b.block[:0]
-	return writeAll(b.w, b.frame)
-}
-
-// writeAll makes no call for no data, and notices a short write.
-func writeAll(w io.Writer, data []byte) error {
-	_, err := bytes.NewReader(data).WriteTo(w)
-	return err
+	return layer.Write(b.w, b.frame)
 }
 
 // blockReader yields the records of a sequence of blocks.

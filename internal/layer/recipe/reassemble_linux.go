@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/layer/stream"
 )
 
@@ -127,7 +128,7 @@ func (o *output) flush() error {
 		defer o.hashing.Done()
 		o.digest.Write(full)
 	}()
-	return writeAll(o.w, full)
+	return layer.Write(o.w, full)
 }
 
 func (o *output) finish(wantDigest []byte) error {
@@ -139,5 +140,5 @@ func (o *output) finish(wantDigest []byte) error {
 	if !bytes.Equal(o.digest.Sum(nil), wantDigest) {
 		return damaged("and the directory do not give the recorded digest")
 	}
-	return writeAll(o.w, o.chunk)
+	return layer.Write(o.w, o.chunk)
 }

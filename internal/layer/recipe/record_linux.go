@@ -211,7 +211,7 @@ func (r *Recorder) Finish(w io.Writer, tarSize int64, digest []byte) error {
 		draft = io.MultiReader(io.NewSectionReader(r.draftFile, 0, math.MaxInt64), draft)
 	}
 	draft = stream.WithContext(r.ctx, draft)
-	if err := writeAll(w, []byte(magic)); err != nil {
+	if err := layer.Write(w, []byte(magic)); err != nil {
 		return err
 	}
 	r.blocks.w = w

@@ -137,7 +137,7 @@ func (c *comparison) isUnchanged(newer, older *merged.File) (bool, error) {
 // take reports whether the old inode can serve as the new one, and if so keeps it
 // from serving as another.
 func (c *comparison) take(newer, older *merged.File) (bool, error) {
-	if older == nil || c.taken[older.Identity] || !c.sameInode(newer, older) {
+	if older == nil || c.taken[older.Identity] || !c.sameMetadata(newer, older) {
 		return false, nil
 	}
 	same, err := c.sameNames(newer, older)
@@ -155,12 +155,12 @@ func (c *comparison) take(newer, older *merged.File) (bool, error) {
 	return true, c.View.Reserve(mapEntrySize)
 }
 
-// sameInode compares all but the contents.
-func (c *comparison) sameInode(newer, older *merged.File) bool {
+// sameMetadata compares all but the contents.
+func (c *comparison) sameMetadata(newer, older *merged.File) bool {
 	entry := newer.Entry
 	var err error
 	entry.Attrs, err = c.ids.Attrs(entry.Attrs)
-	return err == nil && newer.OwnerErr == nil && stage.SameInode(&entry, older)
+	return err == nil && newer.OwnerErr == nil && stage.SameMetadata(&entry, older)
 }
 
 // sameNames reports whether each name of the new inode leads to the old one.

@@ -56,7 +56,7 @@ func (o *output) add(path string, file *merged.File, unchanged bool, addContents
 		return err
 	}
 	// A file that was renamed meanwhile may have been missed.
-	return o.View.CheckUnwritten(file)
+	return o.View.CheckUnmodified(file)
 }
 
 // addDeletion sends a whiteout or an opaque marker.

@@ -13,7 +13,7 @@ import (
 )
 
 // Filter lets the caller's filter drop or edit the entries of a source that walks
-// directories. What it edits must stay regular, and of the same kind.
+// directories. An edited header must pass Strict's checks and keep its Kind.
 func Filter(next layer.Sink, filter func(*tar.Header) (bool, error), limits *layer.Limits) layer.Sink {
 	if filter == nil {
 		return next

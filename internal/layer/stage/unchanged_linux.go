@@ -14,8 +14,8 @@ import (
 
 // SkipUnchanged drops the entries of a walk that would change nothing in the lowers.
 // An unchanged directory may yet be the parent of a change, so it only gets
-// Disk.Unchanged. The map translates the ids of the topmost so many layers to those
-// that the lowers hold.
+// Disk.Unchanged. For an entry whose layer has an index below layers, ids translates
+// its owners to those that the lowers hold.
 //
 // When in doubt it keeps an entry, which is always right. So it keeps what it may
 // not read in the lowers, and a file with several names on either side: copying
@@ -64,7 +64,7 @@ func (u *unchanged) changesNothing(e *layer.Entry) (bool, error) {
 		return !hides && err == nil, err
 	case e.Kind == layer.Whiteout:
 		return lower == nil, nil
-	case lower == nil || e.Path == "" || !u.sameInode(e, lower): // the root has a rule of its own
+	case lower == nil || e.Path == "" || !u.sameMetadata(e, lower): // the root has a rule of its own
 		return false, nil
 	case e.Type != layer.TypeFile:
 		return true, nil
@@ -79,19 +79,19 @@ func (u *unchanged) changesNothing(e *layer.Entry) (bool, error) {
 	return merged.SameContents(u.ctx, e.Disk.FD, data, e.Size)
 }
 
-// sameInode compares all but the contents.
-func (u *unchanged) sameInode(e *layer.Entry, lower *merged.File) bool {
+// sameMetadata compares all but the contents.
+func (u *unchanged) sameMetadata(e *layer.Entry, lower *merged.File) bool {
 	mapped, err := *e, e.Disk.Err
 	if err == nil && e.Disk.Inode.Layer < u.layers {
 		mapped.Attrs, err = u.ids.Attrs(e.Attrs)
 	}
 	isLinked := e.Type != layer.TypeDir && max(e.Disk.Links, lower.Links) > 1
-	return err == nil && !isLinked && e.Type != layer.TypeSocket && SameInode(&mapped, lower)
+	return err == nil && !isLinked && e.Type != layer.TypeSocket && SameMetadata(&mapped, lower)
 }
 
-// SameInode reports whether an entry is known to equal a lower file in all but its
+// SameMetadata reports whether an entry is known to equal a lower file in all but its
 // contents and its other names.
-func SameInode(e *layer.Entry, lower *merged.File) bool {
+func SameMetadata(e *layer.Entry, lower *merged.File) bool {
 	return lower.OwnerErr == nil && e.Type == lower.Type && e.Size == lower.Size && e.Link == lower.Link &&
 		e.DevMajor == lower.DevMajor && e.DevMinor == lower.DevMinor &&
 		e.ModTime.Equal(lower.ModTime) && SameAttrs(&e.Attrs, &lower.Attrs)

@@ -1,7 +1,6 @@
 package tarsink
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -57,7 +56,7 @@ func Write(ctx context.Context, w io.Writer, limits *layer.Limits, source func(l
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if _, err := bytes.NewReader(chunk).WriteTo(w); err != nil { // which notices a short write
+		if err := layer.Write(w, chunk); err != nil {
 			return err
 		}
 		a.spare <- chunk
@@ -153,7 +152,7 @@ func (a *archive) copyFile(fd int, size int64) error {
 	if size < int64(cap(a.chunk)-len(a.chunk)) {
 		return a.readFile(fd, size)
 	}
-	return format.ReadUnwritten(fd, size, func() error { return a.readFile(fd, size) })
+	return format.ReadUnmodified(fd, size, func() error { return a.readFile(fd, size) })
 }
 
 // readFile reads straight into the chunks. It asks for one byte too many, so that

@@ -10,8 +10,12 @@ import (
 // settles a lookup. A directory gets a map only when a lookup has to go far down its
 // list. That makes a scan a fifth quicker than a map of all names would.
 
-// longestSearch is how many children a lookup tries before it builds a map.
-const longestSearch = 128
+// A lookup builds the map if it has tried longestSearch children. It does so sooner
+// if it finds the name, since a layer can have that lookup repeated in every path.
+const (
+	longestSearch           = 128
+	longestSuccessfulSearch = 8
+)
 
 // findChild returns the child of the given name, or nil.
 func (n *Node) findChild(name string) *Node {
@@ -21,12 +25,13 @@ func (n *Node) findChild(name string) *Node {
 	if n.firstChild == nil || !n.unsorted && name > n.firstChild.name {
 		return nil
 	}
-	child := n.firstChild
-	for range longestSearch {
-		if child == nil || child.name == name {
-			return child
-		}
-		child = child.nextSibling
+	found, tried := n.firstChild, 1
+	for found != nil && found.name != name && tried <= longestSearch {
+		found = found.nextSibling
+		tried++
+	}
+	if found == nil || tried <= longestSuccessfulSearch {
+		return found
 	}
 	children := map[string]*Node{}
 	for child := n.firstChild; child != nil; child = child.nextSibling {

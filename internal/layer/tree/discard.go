@@ -7,7 +7,7 @@ type Discard struct{}
 
 //revive:disable:exported Store documents these.
 
-func (Discard) ListDir(*Node, layer.Attrs) error         { return nil }
+func (Discard) SetDirAttrs(*Node, layer.Attrs) error     { return nil }
 func (Discard) MakeDir(*Node) error                      { return nil }
 func (Discard) Create(*Node, *layer.Entry) (bool, error) { return false, nil }
 func (Discard) Link(*Node, *Node) error                  { return nil }

@@ -89,10 +89,10 @@ func (s fakeStore) put(n *Node, description string) error {
 	return nil
 }
 
-func (s fakeStore) ListDir(*Node, layer.Attrs) error { return nil }
-func (s fakeStore) EnterDir(Dir) error               { return nil }
-func (s fakeStore) MakeDir(n *Node) error            { return s.put(n, "/") }
-func (s fakeStore) CopyUp(n *Node, _ Lower) error    { return s.put(n, " copy") }
+func (s fakeStore) SetDirAttrs(*Node, layer.Attrs) error { return nil }
+func (s fakeStore) EnterDir(Dir) error                   { return nil }
+func (s fakeStore) MakeDir(n *Node) error                { return s.put(n, "/") }
+func (s fakeStore) CopyUp(n *Node, _ Lower) error        { return s.put(n, " copy") }
 
 func (s fakeStore) Create(n *Node, e *layer.Entry) (bool, error) {
 	switch e.Type {

@@ -13,8 +13,8 @@ type Dir struct {
 	// Hidden says that the layer hides the lower directory itself: by a whiteout or
 	// a file at its path, or through a parent.
 	Hidden bool
-	// Emptied says that nothing of the lowers may show in the directory, and Opaque
-	// that no parent sees to that.
+	// Emptied says that nothing of the lowers may show in the directory. Opaque says
+	// that it has a marker, or that its own name was deleted or replaced.
 	Emptied, Opaque bool
 	// Inherits is the lower directory whose attributes this one keeps, because the
 	// layer neither lists nor hides it. Otherwise it is nil.

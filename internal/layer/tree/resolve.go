@@ -48,7 +48,7 @@ type position struct {
 // resolver remembers where symlinks led, since a chain of long ones takes 65,000
 // steps. A layer that keeps changing them runs out of its allowance of steps.
 type resolver struct {
-	targets map[symlinkUse]position // whose symlinks counts those on the way
+	targets map[symlinkUse]position // position.symlinks counts only from that link on
 
 	// The previous entry's parent, which the next one usually shares.
 	lastDir    string

@@ -36,9 +36,9 @@ type Lower interface {
 // Store carries out what a Tree decides. A node's parent is always a directory
 // that the Store has been told to make.
 type Store interface {
-	// ListDir gives the attributes of a directory that the layer lists. It comes
+	// SetDirAttrs gives the attributes of a directory that the layer lists. It comes
 	// before MakeDir if there is no such directory yet.
-	ListDir(n *Node, attrs layer.Attrs) error
+	SetDirAttrs(n *Node, attrs layer.Attrs) error
 	MakeDir(n *Node) error
 	// Create makes anything but a directory or a hard link, at a name that the
 	// layer has left free. It may leave a device out, and then reports it lost.
@@ -160,7 +160,7 @@ func (t *Tree) addDir(n *Node, e *layer.Entry) error {
 		return err
 	}
 	n.listed = true
-	if err := t.store.ListDir(n, e.Attrs); err != nil {
+	if err := t.store.SetDirAttrs(n, e.Attrs); err != nil {
 		return err
 	}
 	return t.claimDir(n)

@@ -233,3 +233,14 @@ func TestChildrenAreFoundInAnyOrderAndNumber(t *testing.T) {
 		}
 	}
 }
+
+func TestARepeatedLookupDoesNotSearchTheList(t *testing.T) {
+	tree := newTree(t, fakeStore{}, nil)
+	for i := range longestSuccessfulSearch + 1 {
+		_, err := tree.child(tree.root, fmt.Sprintf("%04d", i))
+		assert.NilError(t, err)
+	}
+	assert.Assert(t, tree.root.details.children == nil, "sorted names need no map")
+	assert.Equal(t, tree.root.findChild("0000").Name(), "0000")
+	assert.Equal(t, len(tree.root.details.children), longestSuccessfulSearch+1)
+}

@@ -31,7 +31,7 @@ func (s *Source) detectFUSE(parent, inode *openInode) {
 		return
 	case asFUSE.IsDir() && asFUSE.Private.Opaque:
 		// With no marker file, the xattr is the kernel's or came in a layer.
-		marker, err := s.stat(dirfd.Inode{FD: inode.fd, Name: layer.OpaqueName})
+		marker, err := s.describeBriefly(dirfd.Inode{FD: inode.fd, Name: layer.OpaqueName})
 		if err != nil || !format.IsFUSEFile(&marker) {
 			return
 		}
@@ -61,6 +61,6 @@ func (s *Source) isMarkerWithDevice(dir *openInode, name string) bool {
 	if !s.opts.Format.IsOverlay() || name != layer.OpaqueName && name != format.FUSEMarkerDevice {
 		return false
 	}
-	device, err := s.stat(dirfd.Inode{FD: dir.fd, Name: format.FUSEMarkerDevice})
+	device, err := s.describeBriefly(dirfd.Inode{FD: dir.fd, Name: format.FUSEMarkerDevice})
 	return err == nil && device.Kind == layer.Whiteout
 }

@@ -76,7 +76,7 @@ func (s *Source) readNames(dir int, l *listing) (names []string, err error) {
 		})
 		switch {
 		case err != nil:
-			return nil, format.AsChanged(err)
+			return nil, asChanged(err)
 		case s.ctx.Err() != nil:
 			return nil, s.ctx.Err()
 		case l.bytes > s.opts.Limits.IndexBytes-s.listedBytes:
@@ -89,7 +89,7 @@ func (s *Source) readNames(dir int, l *listing) (names []string, err error) {
 
 func (s *Source) addName(l *listing, dir *openInode, name string) error {
 	inode := dirfd.Inode{FD: dir.fd, Name: name}
-	st, err := s.status(inode)
+	st, err := s.stat(inode)
 	if err != nil {
 		return err
 	}

@@ -54,32 +54,43 @@ func (s *Source) enter(dir *openInode) {
 func (s *Source) leave() error {
 	dir := s.dirs[len(s.dirs)-1]
 	s.dirs = s.dirs[:len(s.dirs)-1]
-	if len(s.dirs) == 0 || dir.fd < 0 { // the way back has been lost, which is reported
+	if len(s.dirs) == 0 || dir.fd < 0 { // an earlier leave could not reopen it, and has said so
 		return nil
 	}
 	parent := s.dirs[len(s.dirs)-1]
 	if parent.fd >= 0 {
 		return nil
 	}
-	var err error
-	parent.fd, err = dirfd.Reopen(dir.fd, "..", unix.O_RDONLY, parent.info.ID())
-	return format.AsChanged(err)
+	fd, err := dirfd.OpenDir(dir.fd, "..")
+	if err != nil {
+		return asChanged(err)
+	}
+	st, err := s.stat(dirfd.Inode{FD: fd})
+	if err == nil && dirfd.IDOf(&st) != parent.info.ID() {
+		err = errReplaced
+	}
+	if err != nil {
+		unix.Close(fd)
+		return err
+	}
+	parent.fd = fd
+	return nil
 }
 
-// status refuses an inode that is on another mount.
-func (s *Source) status(inode dirfd.Inode) (unix.Stat_t, error) {
+// stat refuses an inode that is on another mount.
+func (s *Source) stat(inode dirfd.Inode) (unix.Stat_t, error) {
 	st, err := s.mount.StatWithin(inode)
-	return st, format.AsChanged(err)
+	return st, asChanged(err)
 }
 
-// stat is describe without the xattrs.
-func (s *Source) stat(inode dirfd.Inode) (format.Info, error) {
-	st, err := s.status(inode)
+// describeBriefly is describe without the xattrs.
+func (s *Source) describeBriefly(inode dirfd.Inode) (format.Info, error) {
+	st, err := s.stat(inode)
 	return s.opts.Format.FromStat(0, &st), err
 }
 
 func (s *Source) describe(inode dirfd.Inode) (format.Info, error) {
-	st, err := s.status(inode)
+	st, err := s.stat(inode)
 	if err != nil {
 		return format.Info{}, err
 	}
@@ -90,7 +101,7 @@ func (s *Source) describe(inode dirfd.Inode) (format.Info, error) {
 	case errors.Is(err, unix.ENOENT) && unix.Access("/proc/self/fd", unix.F_OK) != nil:
 		err = fmt.Errorf("%w: reading its xattrs needs /proc: %w", errors.ErrUnsupported, err)
 	}
-	return info, format.AsChanged(err)
+	return info, asChanged(err)
 }
 
 func (s *Source) open(parent *openInode, entry listed) (*openInode, error) {
@@ -161,9 +172,13 @@ func (s *Source) openGranted(inode dirfd.Inode, entry listed, needed uint32) (*o
 
 // explainOpenError returns ErrChanged if the entry is no longer as it was listed.
 func (s *Source) explainOpenError(inode dirfd.Inode, entry listed, err error) error {
-	now, statErr := s.stat(inode)
+	now, statErr := s.describeBriefly(inode)
 	if errors.Is(statErr, layer.ErrChanged) || statErr == nil && (!entry.matches(&now) || now.Mode != entry.mode&0o7777) {
 		return fmt.Errorf("%w: %w", layer.ErrChanged, err)
 	}
-	return format.AsChanged(err)
+	return asChanged(err)
 }
+
+// asChanged also knows the errors of a name that has become a socket or a device, or
+// that a server has removed.
+func asChanged(err error) error { return format.AsChanged(err, unix.ENXIO, unix.ENODEV, unix.ESTALE) }

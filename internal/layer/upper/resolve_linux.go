@@ -139,7 +139,7 @@ func (s *Source) walkMerged(path string, file *merged.File, opaque bool) error {
 	if err != nil || s.opts.AllowWrites {
 		return err
 	}
-	return s.mounted.View.CheckUnwritten(file) // as walkChildren does
+	return s.mounted.View.CheckUnmodified(file) // as walkChildren does
 }
 
 func (s *Source) sendMerged(e *layer.Entry, file *merged.File) error {

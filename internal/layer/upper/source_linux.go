@@ -121,7 +121,7 @@ func (s *Source) listRoot() (parent *openInode, _ listed, err error) {
 	if err != nil {
 		return nil, listed{}, err
 	}
-	st, err := s.status(dirfd.Inode{FD: s.top})
+	st, err := s.stat(dirfd.Inode{FD: s.top})
 	if err != nil {
 		return nil, listed{}, err
 	}
@@ -282,7 +282,7 @@ func (s *Source) walkChildren(path string, dir *openInode, opaque bool) (err err
 		return nil
 	}
 	// An entry that has moved here from a directory not yet walked would be lost.
-	return dir.info.CheckUnwritten(dirfd.Inode{FD: dir.fd})
+	return asChanged(dir.info.CheckUnmodified(dirfd.Inode{FD: dir.fd}))
 }
 
 // sendDeletion sends a whiteout or a marker.

@@ -232,8 +232,7 @@ func TestClimbingNoticesAMovedDirectory(t *testing.T) {
 	defer b.close()
 	a.close()
 	assert.NilError(t, os.Rename(dir+"/a/b", dir+"/b"))
-	_, err = Reopen(b.fd, "..", unix.O_RDONLY, a.id)
-	assert.ErrorIs(t, err, ErrMoved)
+	assert.ErrorIs(t, a.reopenFrom(b), errMoved)
 }
 
 func TestLongPathsAreCutAtAnySlash(t *testing.T) {

@@ -37,6 +37,8 @@ const (
 	listBytes = 32 << 10
 )
 
+var errMoved = errors.New("a directory was moved during the call")
+
 // A visitor does the work of a walk. Several goroutines call it at once.
 type visitor interface {
 	// file handles a name that the listing did not call a directory, and reports
@@ -252,7 +254,7 @@ func (k *walker) ascend(failed bool) error {
 	parent := sub.parent
 	var err error
 	if parent.fd < 0 {
-		parent.fd, err = Reopen(sub.fd, "..", unix.O_RDONLY, parent.id)
+		err = parent.reopenFrom(sub)
 	}
 	if err == nil {
 		err = k.visitor.leave(parent.fd, sub, failed)
@@ -262,6 +264,23 @@ func (k *walker) ascend(failed bool) error {
 	if err != nil {
 		return parent.pathError(k.op, sub.name, err)
 	}
+	return nil
+}
+
+func (l *level) reopenFrom(sub *level) error {
+	fd, err := OpenDir(sub.fd, "..")
+	if err != nil {
+		return err
+	}
+	st, err := Inode{FD: fd}.Stat()
+	if err == nil && IDOf(&st) != l.id {
+		err = errMoved
+	}
+	if err != nil {
+		unix.Close(fd)
+		return err
+	}
+	l.fd = fd
 	return nil
 }
 
