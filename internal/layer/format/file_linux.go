@@ -36,14 +36,6 @@ func FileType(entryType byte) uint32 {
 	return uint32(max(index, 0)) << typeShift
 }
 
-// IsAlwaysOrdinary reports whether every format reads the inode as an ordinary
-// entry, whatever its xattrs. It spares most names a call of Classify.
-func IsAlwaysOrdinary(name string, st *unix.Stat_t) bool {
-	entryType := EntryType(st.Mode)
-	mayBeWhiteout := entryType == layer.TypeChar || entryType == layer.TypeFile && st.Size == 0
-	return !mayBeWhiteout && !IsReserved(name)
-}
-
 // Inspector reads inodes for one operation. It is safe for concurrent use.
 type Inspector struct {
 	format     Format

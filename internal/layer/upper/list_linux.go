@@ -93,10 +93,6 @@ func (s *Source) addName(l *listing, dir *openInode, name string) error {
 	if err != nil {
 		return err
 	}
-	if format.IsAlwaysOrdinary(name, &st) {
-		l.entries = append(l.entries, listedAs(name, &st))
-		return nil
-	}
 	info := s.opts.Format.FromStat(0, &st)
 	if s.opts.Format.MayBeXattrWhiteout(&info.Entry) {
 		info, err = s.describe(inode)
