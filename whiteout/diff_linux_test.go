@@ -369,8 +369,8 @@ func TestDiffRefusesUnflushedPseudoLinks(t *testing.T) {
 	assert.ErrorIs(t, s.diffError(upper, s.lowers), whiteout.ErrHiddenLinks)
 }
 
-// The tar passes through buffers that grow with it. These files end on all sides of
-// their bounds.
+// The tar passes through buffers that grow with it. These files are smaller and
+// larger than each of them.
 func TestDiffKeepsDataWhateverTheSizes(t *testing.T) {
 	upper, random := t.TempDir(), rand.NewChaCha8([32]byte{})
 	want := map[string][]byte{}

@@ -294,14 +294,8 @@ func TestFilterThatMovesAnEntryOverALinkTargetIsRefusedByApply(t *testing.T) {
 	upper := testenv.TempDir(t)
 	shell(t, upper, "mkdir d; echo 1 >d/a; echo 2 >m; ln d/a z")
 	for _, onTheWay := range []string{"d", "d/a/m"} {
-		move := func(h *tar.Header) (bool, error) {
-			if h.Name == "m" {
-				h.Name = onTheWay
-			}
-			return true, nil
-		}
 		var layer bytes.Buffer
-		_, err := whiteout.Diff(t.Context(), &layer, upper, whiteout.DiffOptions{Format: whiteout.AUFS, Filter: move})
+		_, err := whiteout.Diff(t.Context(), &layer, upper, whiteout.DiffOptions{Format: whiteout.AUFS, Filter: renamingTo("m", onTheWay)})
 		assert.NilError(t, err)
 		opts := whiteout.ApplyOptions{Format: whiteout.AUFS, Base: true, AllowLoss: whiteout.LossOwners}
 		_, err = whiteout.Apply(t.Context(), testenv.TempDir(t), &layer, opts)

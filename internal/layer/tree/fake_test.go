@@ -15,17 +15,11 @@ import (
 	"github.com/unionkit/unionkit/internal/layertest"
 )
 
-func defaultLimits(t testing.TB) *layer.Limits {
-	limits, err := layer.Limits{}.WithDefaults()
-	assert.NilError(t, err)
-	return &limits
-}
-
 // parse reads entries in the words of layertest.Tar, separated by commas.
 func parse(t testing.TB, text string) (entries []*layer.Entry) {
 	for words := range strings.FieldsFuncSeq(text, func(c rune) bool { return c == ',' }) {
 		header, _ := layertest.Header(t, words)
-		e, err := tarsource.Decoder{Limits: defaultLimits(t), Irregular: new(layer.Irregularities)}.FromTar(header)
+		e, err := tarsource.Decoder{Limits: layer.DefaultLimits(), Irregular: new(layer.Irregularities)}.FromTar(header)
 		assert.NilError(t, err)
 		entries = append(entries, e)
 	}
@@ -148,7 +142,7 @@ func (s fakeStore) String() string {
 func newTree(t testing.TB, store Store, lower Lower) *Tree {
 	return New(t.Context(), store, Options{
 		Lower: lower, LowersUnknown: lower == nil,
-		Budget: &layer.Budget{Limits: defaultLimits(t)}, Irregular: &layer.Irregularities{Strict: true},
+		Budget: &layer.Budget{Limits: layer.DefaultLimits()}, Irregular: &layer.Irregularities{Strict: true},
 	})
 }
 
