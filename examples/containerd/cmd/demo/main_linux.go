@@ -43,7 +43,7 @@ func demo(ctx context.Context, command []string) (err error) {
 	defer func() { err = errors.Join(err, n.Close()) }()
 
 	if len(command) > 0 {
-		return run(ctx, n, "first", node.Image{base}, command...)
+		return attach(ctx, n, node.Image{base}, command)
 	}
 	err = run(ctx, n, "first", node.Image{base}, "sh", "-c", `id; echo "Hello from a committed layer." >/home/app/note`)
 	if err != nil {
@@ -57,16 +57,40 @@ func demo(ctx context.Context, command []string) (err error) {
 	return run(ctx, n, "second", node.Image{base, layer}, "cat", "/home/app/note")
 }
 
-// run imports img and runs command in a container called name.
-func run(ctx context.Context, n *node.Node, name string, img node.Image, command ...string) error {
+// prepare imports img, and returns the arguments of "ctr run" for command in a
+// container called name.
+func prepare(ctx context.Context, n *node.Node, name string, img node.Image, command []string) ([]string, error) {
 	ref := "localhost/" + name + ":latest"
 	if err := n.Import(ctx, ref, img); err != nil {
+		return nil, err
+	}
+	return append([]string{"--user", "app", "--", ref, name}, command...), nil
+}
+
+// run runs command in a container called name, and then shows what it printed.
+func run(ctx context.Context, n *node.Node, name string, img node.Image, command ...string) error {
+	args, err := prepare(ctx, n, name, img, command)
+	if err != nil {
 		return err
 	}
-	cmd := n.Run(ctx, append([]string{"--user", "app", "--", ref, name}, command...)...)
+	printed, err := n.RunToEnd(ctx, args...)
+	if err != nil {
+		return cmp.Or(ctx.Err(), fmt.Errorf("container %s: %w", name, err))
+	}
+	_, err = os.Stdout.Write(printed)
+	return err
+}
+
+// attach runs command in a container that has this program's input and output.
+func attach(ctx context.Context, n *node.Node, img node.Image, command []string) error {
+	args, err := prepare(ctx, n, "first", img, command)
+	if err != nil {
+		return err
+	}
+	cmd := n.Run(ctx, args...)
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
 	if err := cmd.Run(); err != nil {
-		return cmp.Or(ctx.Err(), fmt.Errorf("container %s: %w", name, err))
+		return cmp.Or(ctx.Err(), fmt.Errorf("container first: %w", err))
 	}
 	return nil
 }

@@ -13,7 +13,9 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"io"
 	"net"
+	"net/url"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -280,6 +282,25 @@ func (n *Node) Run(ctx context.Context, args ...string) *exec.Cmd {
 	cgroup := fmt.Sprintf("unionkit-%s-%d", filepath.Base(n.Dir), n.containers.Add(1))
 	private := []string{"run", "--cgroup", cgroup, "--runc-root", n.path("runc"), "--fifo-dir", n.path("fifo")}
 	return n.Ctr(ctx, slices.Concat(private, args)...)
+}
+
+// RunToEnd runs a container and returns all that it printed. ctr closes its pipes
+// as soon as the container exits, and can lose what is still in them. So the output
+// goes to a file, which the shim completes before ctr ends.
+func (n *Node) RunToEnd(ctx context.Context, args ...string) ([]byte, error) {
+	file, err := os.CreateTemp(n.path("tmp"), "output")
+	if err != nil {
+		return nil, err
+	}
+	defer os.Remove(file.Name())
+	defer file.Close()
+	uri := url.URL{Scheme: "file", Path: file.Name()}
+	_, runErr := Output(n.Run(ctx, slices.Concat([]string{"--log-uri", uri.String()}, args)...))
+	printed, err := io.ReadAll(file)
+	if runErr != nil {
+		return nil, fmt.Errorf("%w: %s", runErr, bytes.TrimSpace(printed))
+	}
+	return printed, err
 }
 
 // Output runs cmd and returns its standard output. An error quotes the rest.

@@ -69,7 +69,9 @@ func (d daemon) ctr(args ...string) string {
 
 func (d daemon) run(args ...string) string {
 	d.t.Helper()
-	return d.output(d.Run(d.t.Context(), args...))
+	printed, err := d.RunToEnd(d.t.Context(), args...)
+	assert.NilError(d.t, err)
+	return string(printed)
 }
 
 // removeAll checks that nothing is left once the images and containers have gone.
@@ -157,16 +159,40 @@ func TestKillInMidUnpack(t *testing.T) {
 	assert.Assert(t, <-imported != nil)
 	assert.Assert(t, len(layertest.List(t, partial)) < files)
 
+	assert.ErrorContains(t, d.reachProxy(), "proxy.sock")
 	assert.NilError(t, d.StartProxy(t.Context()))
-	poll.WaitOn(t, func(poll.LogT) poll.Result { // until containerd has connected again
-		if _, err := node.Output(d.Ctr(t.Context(), "snapshots", "ls")); err != nil {
+	poll.WaitOn(t, func(poll.LogT) poll.Result { // containerd pauses between its tries to connect
+		if err := d.reachProxy(); err != nil {
 			return poll.Continue("%v", err)
 		}
 		return poll.Success()
 	}, poll.WithTimeout(time.Minute))
 	assert.NilError(t, d.Import(t.Context(), "localhost/many:1", img))
-	assert.Equal(t, d.run("--rm", "localhost/many:1", "count", "sh", "-c", "ls /many | wc -l; cat /many/29999"), "30000\n29999")
+	lines := strings.Fields(d.run("--rm", "localhost/many:1", "read", "sh", "-ec", "cd /many; grep . *"))
+	assert.Equal(t, len(lines), files)
+	for _, line := range lines {
+		name, data, _ := strings.Cut(line, ":")
+		assert.Equal(t, data, name)
+	}
 	d.lifecycle(node.Image{d.busybox})
+}
+
+// reachProxy makes a call that containerd must pass on to the proxy. Listing the
+// snapshots is no such call once the garbage collector has left none.
+func (d daemon) reachProxy() error {
+	if _, err := node.Output(d.Ctr(d.t.Context(), "snapshots", "view", "probe")); err != nil {
+		return err
+	}
+	d.ctr("snapshots", "rm", "probe")
+	return nil
+}
+
+func TestFailedContainerIsQuoted(t *testing.T) {
+	d := start(t, node.Proxy)
+	assert.NilError(t, d.Import(t.Context(), "localhost/base:1", node.Image{d.busybox}))
+	_, err := d.RunToEnd(t.Context(), "--rm", "localhost/base:1", "failing", "cat", "/absent")
+	assert.ErrorContains(t, err, "exit status 1")
+	assert.ErrorContains(t, err, "No such file or directory")
 }
 
 func TestNewLayerOutlivesACollection(t *testing.T) {
@@ -195,7 +221,7 @@ func TestDifferTakesOverAStockStore(t *testing.T) {
 func TestCloseRemovesARunningContainer(t *testing.T) {
 	d := start(t, node.Proxy)
 	assert.NilError(t, d.Import(t.Context(), "localhost/base:1", node.Image{d.busybox}))
-	d.run("--detach", "--null-io", "localhost/base:1", "running", "sleep", "1000")
+	d.output(d.Run(t.Context(), "--detach", "--null-io", "localhost/base:1", "running", "sleep", "1000"))
 	cgroups := func() string {
 		return d.output(exec.Command("find", "/sys/fs/cgroup", "-ignore_readdir_race", "-name", "*"+filepath.Base(d.Dir)+"*"))
 	}
