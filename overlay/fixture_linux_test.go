@@ -2,7 +2,6 @@ package overlay
 
 import (
 	"os"
-	"path/filepath"
 	"strconv"
 	"strings"
 	"testing"
@@ -160,7 +159,7 @@ func (f *fixture) footprint() footprint {
 	f.Helper()
 	mounts, err := mountinfo.GetMounts(nil) // containerd's parser, which fails on a line over 64 KiB
 	assert.NilError(f, err)
-	cwd, err := filepath.EvalSymlinks("/proc/self/cwd")
+	cwd, err := os.Readlink("/proc/self/cwd") // the user may be unable to walk that path
 	assert.NilError(f, err)
 	return footprint{len(mounts), len(strings.Fields(f.list(descriptorDir))), f.list(f.dir), cwd}
 }
