@@ -47,3 +47,6 @@ func EntryError(name string, err error) error {
 	}
 	return fmt.Errorf("entry %q: %w", cmp.Or(name, "."), err)
 }
+
+// ErrModified is the ErrChanged of a file that was written while it was read.
+var ErrModified = fmt.Errorf("%w: it was modified; pause the processes that write to the directory", ErrChanged)

@@ -9,7 +9,7 @@ package compress
 import (
 	"bytes"
 
-	"github.com/unionkit/unionkit/internal/layer/tarfile"
+	"github.com/unionkit/unionkit/internal/layer"
 )
 
 // Format is the name of a compression.
@@ -51,7 +51,7 @@ var magics = []struct {
 
 // detect names the compression of a layer from its first block.
 func detect(start []byte) Format {
-	if tarfile.IsHeader(start) {
+	if layer.IsTarHeader(start) {
 		return None // even if its first name looks like a magic number
 	}
 	if len(start) > len(zstdSkippableMagic) && mayBeSkippableFrame(start) {

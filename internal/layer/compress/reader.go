@@ -6,7 +6,6 @@ import (
 	"io"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/tarfile"
 )
 
 // Reader reads the tar inside a layer. It starts no goroutine.
@@ -25,7 +24,7 @@ type Reader struct {
 // not return 0, nil. zstdWindow is the largest window that a frame may ask for.
 func NewReader(source io.Reader, zstdWindow int64) (*Reader, error) {
 	r := &Reader{input: input{source: source}}
-	start, err := r.input.Peek(tarfile.BlockSize)
+	start, err := r.input.Peek(layer.BlockSize)
 	if err != nil && err != io.EOF {
 		return nil, err
 	}

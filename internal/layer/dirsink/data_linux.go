@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/format"
+	"github.com/unionkit/unionkit/internal/layer/tarsink"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
@@ -50,7 +50,7 @@ func (w *extentWriter) Write(p []byte) (written int, _ error) {
 // copyData copies a file of the given size, unless it is written meanwhile. What a
 // shorter file lacks would otherwise pass for a hole.
 func (s *Sink) copyData(to, from int, size int64) error {
-	return format.ReadUnmodified(from, size, func() error { return s.copyWithHoles(to, from, size) })
+	return tarsink.ReadUnmodified(from, size, func() error { return s.copyWithHoles(to, from, size) })
 }
 
 func (s *Sink) copyWithHoles(to, from int, size int64) error {

@@ -72,7 +72,7 @@ func (s *Sink) start(existed bool) error {
 	root := s.tree.Root()
 	if existed {
 		inode := dirfd.Inode{FD: s.rootFD}
-		before, err := format.Flat.Inspect(inode, 0)
+		before, err := format.Inspect(format.Flat, inode, 0)
 		if err != nil {
 			return err
 		}

@@ -56,9 +56,9 @@ func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity) error {
 	f := s.opts.Format
 	switch {
 	case plan.opaque:
-		err = errors.Join(f.WriteOpaque(dir.FD), s.whiteOutAll(dir.FD, plan.under))
+		err = errors.Join(format.WriteOpaque(f, dir.FD), s.whiteOutAll(dir.FD, plan.under))
 	case plan.hasStrayWhiteouts && len(s.opacities) > 0: // not the root, which overlay always merges
-		err = f.HideWhiteouts(dir.FD)
+		err = format.HideWhiteouts(f, dir.FD)
 	}
 	if isRefusal(err) {
 		return fmt.Errorf("the marker that hides lower files %w: %w", layer.ErrLoss, err)
@@ -73,7 +73,7 @@ func (s *Sink) whiteOutAll(dir int, under *merged.File) error {
 		if !errors.Is(err, unix.ENOENT) {
 			return err
 		}
-		err = s.opts.Format.WriteWhiteout(dir, name)
+		err = format.WriteWhiteout(s.opts.Format, dir, name)
 		if errors.Is(err, unix.EEXIST) {
 			return nil
 		}
@@ -96,5 +96,5 @@ func (s *Sink) Hide(n *tree.Node, certain bool) error {
 	if !certain {
 		s.innermostOpacity().hasStrayWhiteouts = true
 	}
-	return s.opts.Format.WriteWhiteout(dir.fd, n.Name())
+	return format.WriteWhiteout(s.opts.Format, dir.fd, n.Name())
 }

@@ -50,7 +50,7 @@ func NewInspector(f Format, limits *layer.Limits) *Inspector {
 }
 
 // Inspect describes an inode without an Inspector's checks.
-func (f Format) Inspect(inode dirfd.Inode, layerIndex int) (Info, error) {
+func Inspect(f Format, inode dirfd.Inode, layerIndex int) (Info, error) {
 	st, err := inode.Stat()
 	if err != nil {
 		return Info{}, err
@@ -61,7 +61,7 @@ func (f Format) Inspect(inode dirfd.Inode, layerIndex int) (Info, error) {
 
 // Describe describes an inode of the given layer, whose status is st.
 func (in *Inspector) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t) (info Info, err error) {
-	info = in.format.FromStat(layerIndex, st)
+	info = FromStat(in.format, layerIndex, st)
 	info.ModTime = inode.ModTime(st)
 	if info.Type == layer.TypeSymlink {
 		info.Link, err = inode.Readlink()
@@ -81,7 +81,7 @@ func (in *Inspector) Describe(inode dirfd.Inode, layerIndex int, st *unix.Stat_t
 }
 
 // FromStat describes an inode without its time, its xattrs and a symlink's text.
-func (f Format) FromStat(layerIndex int, st *unix.Stat_t) (info Info) {
+func FromStat(f Format, layerIndex int, st *unix.Stat_t) (info Info) {
 	info.Type = EntryType(st.Mode)
 	info.Mode, info.UID, info.GID = st.Mode&0o7777, st.Uid, st.Gid
 	id := dirfd.IDOf(st)
@@ -100,7 +100,7 @@ func (f Format) FromStat(layerIndex int, st *unix.Stat_t) (info Info) {
 
 // CheckReadable refuses a format whose xattrs the kernel hides from the caller:
 // opaque directories would silently pass for ordinary ones.
-func (f Format) CheckReadable() error {
+func CheckReadable(f Format) error {
 	if f != Overlay {
 		return nil
 	}

@@ -11,7 +11,7 @@ import (
 
 // ReadOpaqueAndRedirect returns those of a directory's private xattrs that decide what it
 // merges with: Opaque and Redirect. It reads no other xattr.
-func (f Format) ReadOpaqueAndRedirect(dir dirfd.Inode) (PrivateXattrs, error) {
+func ReadOpaqueAndRedirect(f Format, dir dirfd.Inode) (PrivateXattrs, error) {
 	names, err := dir.XattrNames()
 	if err != nil {
 		return PrivateXattrs{}, err

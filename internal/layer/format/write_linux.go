@@ -12,7 +12,7 @@ import (
 )
 
 // WriteWhiteout makes the whiteout of a name in the open directory dir.
-func (f Format) WriteWhiteout(dir int, name string) error {
+func WriteWhiteout(f Format, dir int, name string) error {
 	if f == AUFS {
 		return createEmpty(dir, WhiteoutFile(name))
 	}
@@ -25,7 +25,7 @@ func (f Format) WriteWhiteout(dir int, name string) error {
 }
 
 // WriteOpaque makes the open directory dir opaque.
-func (f Format) WriteOpaque(dir int) error {
+func WriteOpaque(f Format, dir int) error {
 	if f == AUFS {
 		return createEmpty(dir, layer.OpaqueName)
 	}
@@ -34,7 +34,7 @@ func (f Format) WriteOpaque(dir int) error {
 
 // HideWhiteouts keeps the whiteouts in the open directory dir from showing if no
 // lower layer has that directory. Overlay lists them unless it has an origin.
-func (f Format) HideWhiteouts(dir int) error {
+func HideWhiteouts(f Format, dir int) error {
 	if !f.IsOverlay() {
 		return nil
 	}

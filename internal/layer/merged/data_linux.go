@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/layer/format"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
 )
 
@@ -15,7 +16,7 @@ func (v *View) OpenData(file *File) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	return v.open(data.location, data.ID(), data.Size)
+	return v.open(data.location, format.IDOf(&data.Info), data.Size)
 }
 
 // open opens the regular file that was seen at a location.
@@ -53,7 +54,7 @@ func (v *View) ReadData(file *File, read func(fd int) error) error {
 	}
 	fd := data.fd
 	if !data.isOpen {
-		fd, err = v.open(data.location, data.ID(), data.Size)
+		fd, err = v.open(data.location, format.IDOf(&data.Info), data.Size)
 		if err != nil {
 			return err
 		}
@@ -62,13 +63,14 @@ func (v *View) ReadData(file *File, read func(fd int) error) error {
 	if err := read(fd); err != nil {
 		return err
 	}
-	return v.errorAt(data.location, data.CheckUnmodified(dirfd.Inode{FD: fd}))
+	return v.errorAt(data.location, format.CheckUnmodified(&data.Info, dirfd.Inode{FD: fd}))
 }
 
 // CheckUnmodified returns ErrChanged if the topmost part of a directory has been
 // written or replaced since it was looked up.
 func (v *View) CheckUnmodified(dir *File) error {
-	return v.errorAt(dir.location, v.at(dir.location, needsLookup, dir.CheckUnmodified))
+	check := func(inode dirfd.Inode) error { return format.CheckUnmodified(&dir.Info, inode) }
+	return v.errorAt(dir.location, v.at(dir.location, needsLookup, check))
 }
 
 // Visit calls visit with what LookupListed would return, unless that is nil. It is

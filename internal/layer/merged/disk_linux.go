@@ -87,7 +87,7 @@ func (v *View) describe(l location) (*File, error) {
 func (v *View) describeKnown(l location, st *unix.Stat_t) (*File, error) {
 	file := &File{location: l}
 	if v.inspector == nil {
-		file.Info = v.format.FromStat(l.dir.layer, st)
+		file.Info = format.FromStat(v.format, l.dir.layer, st)
 		return file, nil
 	}
 	var acl string
@@ -123,7 +123,7 @@ func (v *View) readOpaqueAndRedirect(l location, st *unix.Stat_t) (private forma
 		return dir.Private, nil
 	}
 	err = v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
-		private, err = v.format.ReadOpaqueAndRedirect(inode)
+		private, err = format.ReadOpaqueAndRedirect(v.format, inode)
 		return cmp.Or(err, private.RedirectErr)
 	})
 	return private, v.errorAt(l, err)

@@ -32,8 +32,8 @@ func (v *View) lookupOverlay(s search) (*File, error) {
 		}
 		return file, nil
 	}
-	file.dir = &directory{parts: []part{file.location.asPart(file.ID())}}
-	if err := v.continueBelow(file.dir, file.location, file.ID(), file.Private, s); err != nil {
+	file.dir = &directory{parts: []part{file.location.asPart(format.IDOf(&file.Info))}}
+	if err := v.continueBelow(file.dir, file.location, format.IDOf(&file.Info), file.Private, s); err != nil {
 		return nil, err
 	}
 	return file, nil

@@ -94,7 +94,7 @@ func (f *File) Footprint() int {
 func New(ctx context.Context, opts Options) (*View, error) {
 	v := &View{
 		ctx: ctx, format: opts.Format, limits: cmp.Or(opts.Limits, layer.DefaultLimits()), layers: len(opts.Layers), workDir: unix.AT_FDCWD,
-		fuse: opts.FUSE && opts.Format != format.Flat, checkReadable: sync.OnceValue(opts.Format.CheckReadable),
+		fuse: opts.FUSE && opts.Format != format.Flat, checkReadable: sync.OnceValue(func() error { return format.CheckReadable(opts.Format) }),
 	}
 	if !opts.ContentsOnly {
 		v.inspector = format.NewInspector(opts.Format, v.limits)

@@ -5,7 +5,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/unionkit/unionkit/internal/layer/tarfile"
+	"github.com/unionkit/unionkit/internal/layer"
 )
 
 // windowSize holds the headers of several small files, yet copies little of a
@@ -27,8 +27,8 @@ type Window struct {
 
 // NewWindow returns nil, with layer's offset unchanged, if layer cannot seek or
 // is not a plain tar.
-func NewWindow(ctx context.Context, layer io.Reader) (*Window, error) {
-	file, ok := layer.(io.ReadSeeker)
+func NewWindow(ctx context.Context, source io.Reader) (*Window, error) {
+	file, ok := source.(io.ReadSeeker)
 	if !ok {
 		return nil, nil
 	}
@@ -42,14 +42,14 @@ func NewWindow(ctx context.Context, layer io.Reader) (*Window, error) {
 	}
 	w := newWindow(ctx, seekingReader{ctx, file}, start, end)
 	// Not for any io.ReaderAt: a wrapper may inherit it and override only Read.
-	osFile, isOSFile := layer.(*os.File)
+	osFile, isOSFile := source.(*os.File)
 	if isOSFile {
 		w.file = osFile
 	}
 	if err := w.slide(); err != nil && err != io.EOF {
 		return nil, err
 	}
-	if !tarfile.IsHeader(w.unread) {
+	if !layer.IsTarHeader(w.unread) {
 		_, err = file.Seek(start, io.SeekStart)
 		return nil, err
 	}

@@ -7,7 +7,6 @@ package tarfile
 
 import (
 	"bytes"
-	"encoding/binary"
 	"math"
 	"time"
 
@@ -15,7 +14,7 @@ import (
 )
 
 // BlockSize is the size of a header and the unit to which data is padded.
-const BlockSize = 512
+const BlockSize = layer.BlockSize
 
 // The entry types that package layer lacks. Reader turns the older ones into those.
 const (
@@ -89,52 +88,17 @@ func (b *block) isSTAR() bool  { return b.isUSTAR() && string(b[508:]) == "tar\x
 func (b *block) isGNU() bool   { return string(b.magic()) == magicGNU }
 func (b *block) isZero() bool  { return *b == block{} }
 
-// IsHeader reports whether p starts with a header whose checksum is right.
-func IsHeader(p []byte) bool {
-	return len(p) >= BlockSize && (*block)(p).checksumMatches()
-}
-
 // Guess says, without checking anything, how many bytes probably lie between the
 // header at the start of p and the next, and whether they extend the header. It
 // returns a negative length where the archive seems to end.
 func Guess(p []byte) (length int64, extends bool) {
 	b := (*block)(p)
-	size, ok := parseOctal(b.size())
+	size, ok := layer.ParseOctal(b.size())
 	if !ok || b.checksum()[0] == 0 {
 		return -1, false
 	}
 	kind := *b.kind()
 	return size + Padding(size), kind == typePAX || kind == typeLongName || kind == typeLongLink
-}
-
-func (b *block) checksumMatches() bool {
-	stored, ok := parseOctal(b.checksum())
-	if !ok {
-		return false
-	}
-	sum := b.sum()
-	if stored == sum {
-		return true
-	}
-	for _, c := range b { // old writers summed signed bytes
-		sum -= int64(c&0x80) << 1
-	}
-	return stored == sum
-}
-
-// sum adds up the bytes, with spaces in place of the checksum.
-func (b *block) sum() int64 {
-	const evenBytes = 0x00ff00ff00ff00ff
-	var lanes uint64 // four sums of 128 bytes each, so none overflows 16 bits
-	for rest := b[:]; len(rest) >= 16; rest = rest[16:] {
-		first, second := binary.LittleEndian.Uint64(rest), binary.LittleEndian.Uint64(rest[8:])
-		lanes += first&evenBytes + first>>8&evenBytes + second&evenBytes + second>>8&evenBytes
-	}
-	sum := int64(lanes&0xffff + lanes>>16&0xffff + lanes>>32&0xffff + lanes>>48)
-	for _, c := range b.checksum() {
-		sum += ' ' - int64(c)
-	}
-	return sum
 }
 
 func cString(field []byte) []byte {
@@ -145,28 +109,11 @@ func cString(field []byte) []byte {
 	return field[:end]
 }
 
-func parseOctal(field []byte) (n int64, ok bool) {
-	for len(field) > 0 && (field[0] == ' ' || field[0] == 0) {
-		field = field[1:]
-	}
-	for i, c := range field {
-		if c == 0 {
-			break
-		}
-		if c < '0' || c > '7' {
-			rest := bytes.TrimLeft(field[i:], " ")
-			return n, len(rest) == 0 || rest[0] == 0
-		}
-		n = n<<3 | int64(c-'0')
-	}
-	return n, true
-}
-
 // parseNumber reads octal, or GNU's big-endian two's complement, which is
 // flagged by the top bit.
 func parseNumber(field []byte) (n int64, ok bool) {
 	if field[0]&0x80 == 0 {
-		return parseOctal(field)
+		return layer.ParseOctal(field)
 	}
 	n = int64(int8(field[0]<<1) >> 1)
 	for _, c := range field[1:] {

@@ -163,7 +163,7 @@ func (r *Reader) readHeaderBlock() error {
 		return r.readTrailer()
 	case r.block.isZero():
 		return io.EOF
-	case err == nil && r.block.checksumMatches():
+	case err == nil && layer.IsTarHeader(r.block[:]):
 		r.started = true
 		return nil
 	case !r.started:
@@ -210,7 +210,7 @@ func (r *Reader) readTrailer() error {
 // that is not all zeros, if anything is.
 func (r *Reader) judgeTrailerBlock() (name string, cause error) {
 	switch {
-	case r.block.checksumMatches():
+	case layer.IsTarHeader(r.block[:]):
 		name, _ = layer.Clean(r.block.fullName()) // which is only reported
 		return name, layer.Damaged("entries follow the end of the archive")
 	case !r.started:

@@ -78,7 +78,7 @@ func repairChecksums(archive []byte) []byte {
 func FuzzReaderAgreesWithArchiveTar(f *testing.F) {
 	for _, c := range layertest.Cases(f) {
 		for _, layer := range c.Layers {
-			if tarfile.IsHeader(layer) {
+			if isHeader(layer) {
 				f.Add(layer[:min(len(layer), 3072)])
 			}
 		}
@@ -253,3 +253,5 @@ func TestArchiveTarReadsWrittenHeaders(t *testing.T) {
 		}
 	}
 }
+
+var isHeader = layer.IsTarHeader

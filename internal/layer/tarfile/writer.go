@@ -3,6 +3,8 @@ package tarfile
 import (
 	"strconv"
 	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer"
 )
 
 // AppendHeader appends h as a ustar header, after a PAX header if it needs one.
@@ -46,7 +48,7 @@ func PAXSize(header []byte) int64 {
 	if len(header) == BlockSize {
 		return 0
 	}
-	size, _ := parseOctal((*block)(header).size())
+	size, _ := layer.ParseOctal((*block)(header).size())
 	return size
 }
 
@@ -64,7 +66,7 @@ func appendPAXHeader(out, records []byte) []byte {
 func (b *block) appendSealed(out []byte, kind byte) []byte {
 	*b.kind() = kind
 	copy(b.magic(), magicUSTAR)
-	putOctal(b.checksum()[:7], b.sum())
+	putOctal(b.checksum()[:7], layer.TarChecksum((*[BlockSize]byte)(b)))
 	b.checksum()[7] = ' '
 	return append(out, b[:]...)
 }

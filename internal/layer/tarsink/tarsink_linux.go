@@ -8,7 +8,6 @@ import (
 	"io"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/format"
 	"github.com/unionkit/unionkit/internal/layer/tarfile"
 	"github.com/unionkit/unionkit/internal/panics"
 	"github.com/unionkit/unionkit/internal/sys/dirfd"
@@ -152,7 +151,7 @@ func (a *archive) copyFile(fd int, size int64) error {
 	if size < int64(cap(a.chunk)-len(a.chunk)) {
 		return a.readFile(fd, size)
 	}
-	return format.ReadUnmodified(fd, size, func() error { return a.readFile(fd, size) })
+	return ReadUnmodified(fd, size, func() error { return a.readFile(fd, size) })
 }
 
 // readFile reads straight into the chunks. It asks for one byte too many, so that
@@ -179,4 +178,21 @@ func (a *archive) readFile(fd int, size int64) error {
 			return nil
 		}
 	}
+}
+
+// ReadUnmodified calls read, and returns ErrChanged if the open file was written
+// meanwhile or does not have the given size.
+func ReadUnmodified(fd int, size int64, read func() error) error {
+	before, err := dirfd.Inode{FD: fd}.Stat()
+	if err != nil {
+		return err
+	}
+	if err := read(); err != nil {
+		return err
+	}
+	after, err := dirfd.Inode{FD: fd}.Stat()
+	if err == nil && (after.Size != size || after.Mtim != before.Mtim) {
+		return layer.ErrModified
+	}
+	return err
 }

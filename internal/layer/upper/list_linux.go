@@ -93,7 +93,7 @@ func (s *Source) addName(l *listing, dir *openInode, name string) error {
 	if err != nil {
 		return err
 	}
-	info := s.opts.Format.FromStat(0, &st)
+	info := format.FromStat(s.opts.Format, 0, &st)
 	if s.opts.Format.MayBeXattrWhiteout(&info.Entry) {
 		info, err = s.describe(inode)
 		if err != nil {

@@ -66,7 +66,7 @@ func (s *Source) leave() error {
 		return asChanged(err)
 	}
 	st, err := s.stat(dirfd.Inode{FD: fd})
-	if err == nil && dirfd.IDOf(&st) != parent.info.ID() {
+	if err == nil && dirfd.IDOf(&st) != format.IDOf(&parent.info) {
 		err = errReplaced
 	}
 	if err != nil {
@@ -86,7 +86,7 @@ func (s *Source) stat(inode dirfd.Inode) (unix.Stat_t, error) {
 // describeBriefly is describe without the xattrs.
 func (s *Source) describeBriefly(inode dirfd.Inode) (format.Info, error) {
 	st, err := s.stat(inode)
-	return s.opts.Format.FromStat(0, &st), err
+	return format.FromStat(s.opts.Format, 0, &st), err
 }
 
 func (s *Source) describe(inode dirfd.Inode) (format.Info, error) {

@@ -57,7 +57,7 @@ type Source struct {
 
 // Open returns a Source for dir. The caller must call Close.
 func Open(ctx context.Context, dir string, opts Options) (*Source, error) {
-	if err := opts.Format.CheckReadable(); err != nil {
+	if err := format.CheckReadable(opts.Format); err != nil {
 		return nil, err
 	}
 	layers := merged.Options{
@@ -282,7 +282,7 @@ func (s *Source) walkChildren(path string, dir *openInode, opaque bool) (err err
 		return nil
 	}
 	// An entry that has moved here from a directory not yet walked would be lost.
-	return asChanged(dir.info.CheckUnmodified(dirfd.Inode{FD: dir.fd}))
+	return asChanged(format.CheckUnmodified(&dir.info, dirfd.Inode{FD: dir.fd}))
 }
 
 // sendDeletion sends a whiteout or a marker.

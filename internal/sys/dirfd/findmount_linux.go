@@ -7,11 +7,8 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/unionkit/unionkit/internal/octal"
 	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/statmount"
 )
 
 // FindMountBelow returns the path of some mount point below an open directory,
@@ -23,29 +20,12 @@ func FindMountBelow(dir int) string {
 	if err != nil {
 		return ""
 	}
-	mountpoints, err := mountpointsByListmount(dir)
-	if err != nil {
-		mountpoints = mountpointsInTable(dir)
-	}
-	for _, mountpoint := range mountpoints {
+	for _, mountpoint := range mountpointsInTable(dir) {
 		if pathname.Within(mountpoint, path) {
 			return mountpoint
 		}
 	}
 	return ""
-}
-
-func mountpointsByListmount(dir int) ([]string, error) {
-	st, err := Inode{FD: dir}.statx(unix.AT_STATX_DONT_SYNC, unix.STATX_MNT_ID_UNIQUE)
-	if err != nil || st.Mask&unix.STATX_MNT_ID_UNIQUE == 0 {
-		return nil, ErrUnknownMount
-	}
-	submounts, err := statmount.Submounts(st.Mnt_id)
-	var mountpoints []string
-	for _, submount := range submounts {
-		mountpoints = append(mountpoints, submount.Mountpoint)
-	}
-	return mountpoints, err
 }
 
 // mountpointsInTable lists the children of dir's mount. The layer packages do not
