@@ -9,8 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -47,11 +46,11 @@ func (k *fakeKernel) push(m *fakeMount) {
 	k.mounts = append(k.mounts, m)
 }
 
-func (k *fakeKernel) top(string) (mountid.Point, error) {
+func (k *fakeKernel) top(string) (mountsys.Point, error) {
 	if len(k.mounts) == 0 {
-		return mountid.Point{}, nil
+		return mountsys.Point{}, nil
 	}
-	return mountid.Point{IsRoot: true, Unique: true, ID: k.mounts[len(k.mounts)-1].id}, nil
+	return mountsys.Point{IsRoot: true, Unique: true, ID: k.mounts[len(k.mounts)-1].id}, nil
 }
 
 func (k *fakeKernel) detach(string) error {
@@ -157,7 +156,7 @@ func (k *fakeKernel) addBranches(m *fakeMount, specs []string) error {
 		if permission != "rw" && permission != "ro+wh" {
 			k.t.Fatalf("branch %q would ignore whiteouts", spec)
 		}
-		path, err := pathname.Resolve(path)
+		path, err := mountsys.Resolve(path)
 		if info, statErr := os.Stat(path); err != nil || statErr != nil || !info.IsDir() {
 			return unix.EINVAL
 		}
@@ -166,7 +165,7 @@ func (k *fakeKernel) addBranches(m *fakeMount, specs []string) error {
 			if other == path {
 				k.t.Fatalf("a repeated branch, %s, is an error or is silently skipped", path)
 			}
-			if pathname.Within(other, path) || pathname.Within(path, other) {
+			if mountsys.PathWithin(other, path) || mountsys.PathWithin(path, other) {
 				return unix.EINVAL
 			}
 		}

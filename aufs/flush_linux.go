@@ -11,13 +11,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
-	"github.com/unionkit/unionkit/internal/retry"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
 func flush(ctx context.Context, target string, opts FlushOptions) error {
-	err := retry.Do(ctx, opts.Timeout, isTransient, func() error { return flushOnce(ctx, target, opts.Auplink) })
+	err := mountsys.Retry(ctx, opts.Timeout, isTransient, func() error { return flushOnce(ctx, target, opts.Auplink) })
 	if err != nil {
 		return fmt.Errorf("%w: %w", unionmount.ErrNotFlushed, err)
 	}
@@ -55,7 +54,7 @@ func flushOnce(ctx context.Context, target, auplink string) error {
 }
 
 func runAuplink(ctx context.Context, program, target string) error {
-	target, err := pathname.Resolve(target) // absolute, so never taken for a flag
+	target, err := mountsys.Resolve(target) // absolute, so never taken for a flag
 	if err != nil {
 		return err
 	}

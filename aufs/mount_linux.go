@@ -13,10 +13,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
+	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -24,15 +23,15 @@ import (
 // a second implementation.
 type kernel interface {
 	mount(unionmount.Call) error
-	top(target string) (mountid.Point, error)
+	top(target string) (mountsys.Point, error)
 	detach(target string) error
 }
 
 type linux struct{}
 
-func (linux) mount(call unionmount.Call) error         { return call.Do() }
-func (linux) top(target string) (mountid.Point, error) { return mountid.Stat(target) }
-func (linux) detach(target string) error               { return unix.Unmount(target, unix.MNT_DETACH) }
+func (linux) mount(call unionmount.Call) error          { return call.Do() }
+func (linux) top(target string) (mountsys.Point, error) { return mountsys.StatPoint(target) }
+func (linux) detach(target string) error                { return unix.Unmount(target, unix.MNT_DETACH) }
 
 func (s Stack) mount(ctx context.Context, target string) error {
 	return s.mountWith(ctx, linux{}, target)
@@ -43,7 +42,7 @@ func (s Stack) mountWith(ctx context.Context, k kernel, target string) error {
 		return err
 	}
 	// A remount of "." would find the filesystem beneath the new mount.
-	resolved, err := pathname.Resolve(target)
+	resolved, err := mountsys.Resolve(target)
 	if err != nil {
 		return errnoOf(err)
 	}
@@ -98,7 +97,7 @@ func nameByDescriptor(list []Branch) (named []Branch, descriptors []int, err err
 			}
 			descriptors = append(descriptors, fd)
 			name := dirfd.Path(fd)
-			if !pathname.IsSymlink(name) {
+			if !mountsys.IsSymlink(name) {
 				return nil, descriptors, mountError(b.Path, errNeedsProc)
 			}
 			b.Path = name
@@ -261,8 +260,8 @@ func explain(err error, target string, list []Branch) error {
 // coveredBranch returns the lowest branch at or below target, if there is one.
 func coveredBranch(list []Branch, target string) string {
 	for _, b := range slices.Backward(list) {
-		resolved, err := pathname.Resolve(b.Path)
-		if err == nil && pathname.Within(resolved, target) {
+		resolved, err := mountsys.Resolve(b.Path)
+		if err == nil && mountsys.PathWithin(resolved, target) {
 			return b.Path
 		}
 	}
@@ -272,7 +271,7 @@ func coveredBranch(list []Branch, target string) string {
 func refusedBranch(list []Branch) (path, reason string) {
 	var earlier []string
 	for _, b := range list {
-		resolved, err := pathname.Resolve(b.Path)
+		resolved, err := mountsys.Resolve(b.Path)
 		if err != nil {
 			return b.Path, errnoOf(err).Error()
 		}
@@ -284,7 +283,7 @@ func refusedBranch(list []Branch) (path, reason string) {
 			}
 		}
 		for _, other := range earlier {
-			if pathname.Within(resolved, other) || pathname.Within(other, resolved) {
+			if mountsys.PathWithin(resolved, other) || mountsys.PathWithin(other, resolved) {
 				return b.Path, "it overlaps the branch " + other
 			}
 		}

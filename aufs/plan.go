@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -42,7 +42,7 @@ const (
 // [fs.ErrInvalid]; [Stack.Mount] takes such paths. Errors are of type
 // [*unionmount.Error].
 func (s Stack) Plan(target string) ([]unionmount.Call, error) {
-	list, err := distinct(s, func(path string) (string, error) { return pathname.Tidy(path), nil })
+	list, err := distinct(s, func(path string) (string, error) { return mountsys.TidyPath(path), nil })
 	if err != nil {
 		return nil, mounterr.New("mount", target, err)
 	}

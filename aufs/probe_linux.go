@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -25,7 +25,7 @@ func supported() error {
 	if listed || err != nil {
 		return err
 	}
-	if errors.Is(mountErr, unix.ENODEV) || pathname.IsMissing(unix.Access("/proc/modules", unix.F_OK)) {
+	if errors.Is(mountErr, unix.ENODEV) || mountsys.IsMissing(unix.Access("/proc/modules", unix.F_OK)) {
 		return errNoAUFS
 	}
 	return fmt.Errorf("aufs is not loaded, and this process cannot ask for it: %w", mountErr)

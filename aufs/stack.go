@@ -6,8 +6,7 @@ import (
 	"io/fs"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/selinux"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -78,10 +77,10 @@ func (s Stack) Verify(ctx context.Context, target string) error {
 // Key is equal for stacks that mount the same. It goes by the text of paths,
 // made absolute and tidied, and does not follow symlinks.
 func (s Stack) Key() string {
-	key := fmt.Appendf(nil, "aufs %#x %q %t %d %d", s.flags(), selinux.Canonical(s.Label), s.DirectIO, s.ACL, s.DirPerm1)
+	key := fmt.Appendf(nil, "aufs %#x %q %t %d %d", s.flags(), mountsys.CanonicalLabel(s.Label), s.DirectIO, s.ACL, s.DirPerm1)
 	seen := make(map[string]bool)
 	for _, b := range s.branches() {
-		name, _ := pathname.Abs(b.Path) // without a working directory, the stack cannot be mounted either
+		name, _ := mountsys.AbsPath(b.Path) // without a working directory, the stack cannot be mounted either
 		if !seen[name] {
 			seen[name] = !b.Writable // to repeat that one is an error
 			key = append(append(key, 0), name...)

@@ -8,8 +8,7 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
-	"github.com/unionkit/unionkit/internal/retry"
-	"github.com/unionkit/unionkit/internal/sys/selinux"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -45,7 +44,7 @@ func (s Stack) verify(ctx context.Context, target string) error {
 		return err
 	}
 	var difference string
-	err := retry.Do(ctx, 0, aufsctl.IsTransient, func() error {
+	err := mountsys.Retry(ctx, 0, aufsctl.IsTransient, func() error {
 		info, err := procmounts.Lookup(target)
 		if err != nil {
 			return err
@@ -72,8 +71,8 @@ func (s Stack) compareOptions(info *procmounts.Info) string {
 	if info.Root != "/" {
 		return "it shows only " + info.Root
 	}
-	label := selinux.MountLabel(info.VFSOptions)
-	if !selinux.Same(label, s.Label) {
+	label := mountsys.MountLabel(info.VFSOptions)
+	if !mountsys.SameLabel(label, s.Label) {
 		return fmt.Sprintf("its label is %q", label)
 	}
 	present := strings.Split(info.Options+","+info.VFSOptions, ",")

@@ -9,10 +9,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/fscontext"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/userns"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 var errNoDetached = errors.New("cannot make a detached mount")
@@ -49,7 +47,7 @@ func (m *mounter) mapLowers() ([]int, error) {
 	if len(m.stack.UIDMap) == 0 || len(m.lowers()) == 0 {
 		return nil, nil
 	}
-	namespace, err := userns.New(idMapText(m.stack.UIDMap), idMapText(m.stack.GIDMap))
+	namespace, err := mountsys.NewUserNamespace(idMapText(m.stack.UIDMap), idMapText(m.stack.GIDMap))
 	if err != nil {
 		return nil, err
 	}
@@ -91,7 +89,7 @@ func (m *mounter) mountOnDetached() error {
 	if !m.needsFiller() {
 		return m.mountByAnyRoute()
 	}
-	tmpfs, err := fscontext.Open("tmpfs")
+	tmpfs, err := mountsys.OpenFS("tmpfs")
 	if err != nil {
 		return errNoDetached
 	}
@@ -126,7 +124,7 @@ func (m *mounter) mountOnAttached(views []int) error {
 		if err := os.Mkdir(mountPoint, 0o700); err != nil {
 			return err
 		}
-		if err := fscontext.Attach(view, mountPoint); err != nil {
+		if err := mountsys.Attach(view, mountPoint); err != nil {
 			return wrap(err, "attach an idmapped lower")
 		}
 	}
@@ -164,7 +162,7 @@ func (m *mounter) newStagingMount() (string, error) {
 // makeTempDir returns a path without symlinks or "..", since the way through the
 // target may lead elsewhere once that is covered.
 func makeTempDir(parent string) (string, error) {
-	parent, err := pathname.Resolve(parent)
+	parent, err := mountsys.Resolve(parent)
 	if err != nil {
 		return "", err
 	}

@@ -8,10 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/fscontext"
-	"github.com/unionkit/unionkit/internal/sys/userns"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // diagnose finds out why a mount failed, since the kernel mostly says only EINVAL.
@@ -40,7 +39,7 @@ func (m *mounter) diagnose(err error) error {
 		}
 	case unix.EPERM:
 		// Before 5.11 the capability counts only in the initial user namespace.
-		if userns.HasCapability(unix.CAP_SYS_ADMIN) && runningVersion().before(5, 11) {
+		if dirfd.HasCapability(unix.CAP_SYS_ADMIN) && runningVersion().before(5, 11) {
 			failure.Err = unsupported("overlay in a user namespace needs Linux 5.11; set FUSEProgram", errno)
 		}
 	case unix.ENODEV:
@@ -146,7 +145,7 @@ func (m *mounter) explainInvalid(kernelMessage string) error {
 
 // hasOldParser reports whether overlayfs is known to be older than Linux 6.5.
 func hasOldParser() bool {
-	filesystem, err := fscontext.Open(fsType)
+	filesystem, err := mountsys.OpenFS(fsType)
 	if err != nil {
 		return false
 	}

@@ -17,8 +17,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -160,7 +160,7 @@ func (m *mounter) checkFUSE() error {
 		switch {
 		case err != nil:
 			return mountError(dir.path, err)
-		case pathname.Within(path, target):
+		case mountsys.PathWithin(path, target):
 			return mountError(dir.path, invalidf("fuse-overlayfs cannot be mounted over its own directories"))
 		case dir.role == roleUpper && strings.Contains(path, ":"):
 			return mountError(dir.path, invalidf("fuse-overlayfs would split an upper directory at its colon"))

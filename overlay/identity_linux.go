@@ -8,8 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // dropAliases looks up every directory, and keeps only the topmost of lowers
@@ -18,7 +18,7 @@ import (
 func (p *spec) dropAliases(covered string) error {
 	for i := range p.dirs {
 		dir := &p.dirs[i]
-		if covered != "" && pathname.Within(dir.name, covered) {
+		if covered != "" && mountsys.PathWithin(dir.name, covered) {
 			dir.id = identity{ino: uint64(i)} // unique, since no device is 0
 			continue
 		}
@@ -41,7 +41,7 @@ func (p *spec) dataDigest(target string) string {
 	}
 	var text []byte
 	for _, dir := range p.dirs {
-		if dir.role == roleData && !pathname.Within(dir.name, target) {
+		if dir.role == roleData && !mountsys.PathWithin(dir.name, target) {
 			id, _ := identifyPath(dir.name) // the caller will get any error again, and report it
 			text = id.appendTo(text)
 		}

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/userns"
+	"github.com/unionkit/unionkit/internal/record"
 )
 
 // MountOptions returns s as a list of mount options, one to an element, for a
@@ -261,7 +261,7 @@ func checkIDMap(name string, ranges []IDMap) error {
 	if len(ranges) > maxRanges {
 		return invalidf("%s has more than %d ranges", name, maxRanges)
 	}
-	if err := userns.CheckRanges(ranges); err != nil {
+	if err := record.CheckIDMap(ranges); err != nil {
 		return invalidf("%s: %v", name, err)
 	}
 	return nil

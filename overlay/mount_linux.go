@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // A mounter holds the state of one call of Mount.
@@ -57,7 +57,7 @@ func mount(ctx context.Context, s Stack, target string, routes []route) error {
 // have to be checked and undone. A descriptor's name would lead beneath it, and a
 // path with ".." may pass through a directory that the mount hides.
 func (m *mounter) stabilizeTarget() error {
-	if !pathname.Within(m.target, "/proc") && !pathname.Within(m.target, "/dev/fd") && !strings.Contains(m.target, "/..") {
+	if !mountsys.PathWithin(m.target, "/proc") && !mountsys.PathWithin(m.target, "/dev/fd") && !strings.Contains(m.target, "/..") {
 		return nil
 	}
 	want, err := identifyPath(m.target)
@@ -65,7 +65,7 @@ func (m *mounter) stabilizeTarget() error {
 		return mountError(m.target, err)
 	}
 	// A descriptor's directory may have no name from here, and is then used as it is.
-	resolved, err := pathname.Resolve(m.target)
+	resolved, err := mountsys.Resolve(m.target)
 	if err != nil {
 		return nil
 	}
@@ -85,7 +85,7 @@ func (s Stack) resolve(target string) (*spec, string, error) {
 	if err := checkPath(target); err != nil {
 		return nil, "", err
 	}
-	target, err = pathname.Abs(target)
+	target, err = mountsys.AbsPath(target)
 	return p, target, err
 }
 

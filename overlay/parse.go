@@ -5,7 +5,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/unionkit/unionkit/internal/octal"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // An optionList is a parsed list of mount options, such as the mount table shows.
@@ -81,7 +81,7 @@ func checkEscapes(item string) error {
 func undoTableEscapes(item string) string {
 	_, afterBackslash, _ := strings.Cut(item, `\`)
 	if len(afterBackslash) >= 3 && strings.Trim(afterBackslash[:3], "01234567") == "" {
-		return octal.Unescape(item)
+		return mountsys.UnescapeOctal(item)
 	}
 	return item
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -46,8 +46,8 @@ func plan(s Stack, target string) ([]unionmount.Call, error) {
 	var calls []unionmount.Call
 	source := fsType
 	if p.needsFiller() {
-		filler := pathname.Tidy(target)
-		if slices.ContainsFunc(p.dirs, func(dir directory) bool { return pathname.Within(dir.name, filler) }) {
+		filler := mountsys.TidyPath(target)
+		if slices.ContainsFunc(p.dirs, func(dir directory) bool { return mountsys.PathWithin(dir.name, filler) }) {
 			return nil, invalidf("a single layer that the target covers needs Mount")
 		}
 		calls = append(calls, unionmount.Call{Source: "tmpfs", Target: target, FSType: "tmpfs", Flags: flagReadOnly})

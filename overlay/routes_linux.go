@@ -10,10 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/fscontext"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/threaddir"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -91,7 +89,7 @@ func (m *mounter) mountByAppending() error {
 	fd, err := filesystem.Mount(mountAttributes(m.flags))
 	if err == nil {
 		defer unix.Close(fd)
-		err = fscontext.Attach(fd, m.target)
+		err = mountsys.Attach(fd, m.target)
 	}
 	if errors.Is(err, unix.ENOSYS) || errors.Is(err, unix.EPERM) { // a seccomp filter that knows only some of the calls
 		m.work.restore()
@@ -123,8 +121,8 @@ func mountAttributes(flags uintptr) int {
 }
 
 // create builds the filesystem without mounting it.
-func (m *mounter) create() (fscontext.Context, error) {
-	filesystem, err := fscontext.Open(fsType)
+func (m *mounter) create() (mountsys.FSContext, error) {
+	filesystem, err := mountsys.OpenFS(fsType)
 	if err != nil {
 		// A seccomp filter may return any error. A real one will recur with mount(2).
 		return filesystem, errNoRoute
@@ -136,7 +134,7 @@ func (m *mounter) create() (fscontext.Context, error) {
 	return filesystem, err
 }
 
-func (m *mounter) configure(filesystem fscontext.Context) error {
+func (m *mounter) configure(filesystem mountsys.FSContext) error {
 	options := slices.Clone(m.options)
 	if m.stack.Label != "" {
 		options = append(options, keyValue("context", m.stack.Label))
@@ -146,7 +144,7 @@ func (m *mounter) configure(filesystem fscontext.Context) error {
 			options = append(options, option{key: flag.name})
 		}
 	}
-	tooLong := func(o option) bool { return len(o.key)+len(o.value) >= fscontext.MaxString }
+	tooLong := func(o option) bool { return len(o.key)+len(o.value) >= mountsys.MaxConfigString }
 	if slices.ContainsFunc(options, tooLong) || filesystem.SetString("source", m.source) != nil || filesystem.IsLegacy() {
 		return errNoRoute
 	}
@@ -170,7 +168,7 @@ func (m *mounter) configure(filesystem fscontext.Context) error {
 	return nil
 }
 
-func (m *mounter) addDirectories(filesystem fscontext.Context) error {
+func (m *mounter) addDirectories(filesystem mountsys.FSContext) error {
 	aliased, err := m.shorten(m.tableBudget, m.widthInTable, dirfd.Path)
 	if err != nil {
 		return err
@@ -195,14 +193,14 @@ func (m *mounter) addDirectories(filesystem fscontext.Context) error {
 // isUnknownKey recognizes Linux 6.5 and 6.6, which parse options one by one but
 // lack lowerdir+. A bad directory gets a message of its own.
 func isUnknownKey(err error) bool {
-	var refused *fscontext.Error
+	var refused *mountsys.KernelError
 	return errors.As(err, &refused) && errors.Is(err, unix.EINVAL) &&
 		(refused.Message == "" || strings.Contains(refused.Message, "Unknown parameter"))
 }
 
-func (m *mounter) addByRealName(filesystem fscontext.Context, dir directory) error {
+func (m *mounter) addByRealName(filesystem mountsys.FSContext, dir directory) error {
 	value := fsconfigValue(dir)
-	if len(value) <= fscontext.MaxString {
+	if len(value) <= mountsys.MaxConfigString {
 		return filesystem.SetString(dir.role.key(), value)
 	}
 	fd, err := m.open(dir)
@@ -228,7 +226,7 @@ func fsconfigValue(dir directory) string {
 // widthInTable returns the bytes that adding dir puts in the mount table.
 func (m *mounter) widthInTable(dir directory) int {
 	shown := fsconfigValue(dir)
-	if len(shown) > fscontext.MaxString {
+	if len(shown) > mountsys.MaxConfigString {
 		// It is passed as a descriptor, and shows with its symlinks resolved. A failure here
 		// comes up again when it is added.
 		fd, err := m.open(dir)
@@ -266,7 +264,7 @@ func (m *mounter) mountByShortNames() error {
 	if err != nil {
 		return err
 	}
-	return threaddir.Run(descriptorDir, call.Do)
+	return mountsys.RunInDir(descriptorDir, call.Do)
 }
 
 // tableBudget is lineBudget for the target as the table will show it, with its
@@ -276,7 +274,7 @@ func (m *mounter) tableBudget(need int) int {
 	if need <= budget-unix.PathMax*widestEscape {
 		return budget
 	}
-	resolved, err := pathname.Resolve(m.target)
+	resolved, err := mountsys.Resolve(m.target)
 	if err != nil { // the mount will fail for the same reason
 		return budget
 	}

@@ -8,9 +8,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/threaddir"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // routes force each way of mounting. Where the kernel lacks one, the next serves.
@@ -30,10 +28,10 @@ func refuseDetachedLayers(m *mounter) error {
 		return err
 	}
 	for _, dir := range m.dirs {
-		if !pathname.Within(dir.name, descriptorDir) {
+		if !mountsys.PathWithin(dir.name, descriptorDir) {
 			continue
 		}
-		point, err := mountid.StatForTable(dir.name)
+		point, err := mountsys.StatForTable(dir.name)
 		if err != nil || !slices.ContainsFunc(table, func(info *mountinfo.Info) bool { return uint64(info.ID) == point.ID }) {
 			return unix.EINVAL
 		}
@@ -58,7 +56,7 @@ func appendWithoutDescriptors(m *mounter) error {
 		{Code: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_ALLOW},
 	}
 	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	return threaddir.Run("/", func() error {
+	return mountsys.RunInDir("/", func() error {
 		_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(&program)))
 		if errno != 0 {
 			return wrap(errno, "install a seccomp filter")

@@ -6,8 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/selinux"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -87,7 +86,7 @@ func newSpec(s Stack, base string) (*spec, error) {
 	if len(s.Lowers) == 0 {
 		s.Index = false
 	}
-	p := &spec{stack: s, options: s.options(), flags: s.flags(), digestLabel: selinux.Canonical(s.Label)}
+	p := &spec{stack: s, options: s.options(), flags: s.flags(), digestLabel: mountsys.CanonicalLabel(s.Label)}
 	if slices.Contains(s.Options, "nfs_export=on") && !s.Index {
 		if s.Upper != "" {
 			return nil, invalidf("nfs_export=on with an Upper needs Index and Lowers")
@@ -98,7 +97,7 @@ func newSpec(s Stack, base string) (*spec, error) {
 	p.dirs = make([]directory, 0, len(s.Lowers)+len(s.DataLowers)+2)
 	add := func(r role, paths ...string) {
 		for _, path := range paths {
-			p.dirs = append(p.dirs, directory{role: r, path: path, name: pathname.Join(base, path)})
+			p.dirs = append(p.dirs, directory{role: r, path: path, name: mountsys.JoinPath(base, path)})
 		}
 	}
 	if s.Upper != "" {

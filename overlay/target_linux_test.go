@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
+	"github.com/unionkit/unionkit/internal/dirfd"
 )
 
 func TestLineLimitCountsTheResolvedTarget(t *testing.T) {

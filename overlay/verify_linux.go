@@ -11,8 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/selinux"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -30,7 +29,7 @@ func verify(ctx context.Context, s Stack, target string) error {
 		return err
 	}
 	err = p.verify(info, absolute)
-	if pathname.IsMissing(err) || errors.Is(err, unix.ENOTCONN) || errors.Is(err, errReplaced) {
+	if mountsys.IsMissing(err) || errors.Is(err, unix.ENOTCONN) || errors.Is(err, errReplaced) {
 		return withCause(unionmount.ErrMismatch, err)
 	}
 	return err
@@ -175,7 +174,7 @@ func (p *spec) compareStack(info *procmounts.Info, source string) string {
 	if difference != "" || ours {
 		return difference
 	}
-	if !selinux.Same(selinux.MountLabel(info.VFSOptions), p.stack.Label) {
+	if !mountsys.SameLabel(mountsys.MountLabel(info.VFSOptions), p.stack.Label) {
 		return "it has another label"
 	}
 	return p.compareOptions(shown)
@@ -198,9 +197,9 @@ func (p *spec) compareDirectories(shown []directory) string {
 		return "it has another number of directories"
 	}
 	for i, want := range p.dirs {
-		name := pathname.Tidy(shown[i].name)
+		name := mountsys.TidyPath(shown[i].name)
 		// These meant something only to the process that mounted.
-		if !strings.HasPrefix(name, "/") || pathname.Within(name, "/proc") || pathname.Within(name, "/dev/fd") {
+		if !strings.HasPrefix(name, "/") || mountsys.PathWithin(name, "/proc") || mountsys.PathWithin(name, "/dev/fd") {
 			return "the mount table has only the short name " + name
 		}
 		same := name == want.name

@@ -5,7 +5,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
+	"github.com/unionkit/unionkit/internal/dirfd"
 )
 
 // What the kernel makes in Work.

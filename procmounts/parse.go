@@ -8,7 +8,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/unionkit/unionkit/internal/octal"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // Parse reads a mount table in the format of /proc/PID/mountinfo or of
@@ -129,12 +129,12 @@ func parseMountinfo(line string) (*Info, error) {
 		Parent:     numbers[1],
 		Major:      numbers[2],
 		Minor:      numbers[3],
-		Root:       octal.Unescape(leading[3]),
-		Mountpoint: octal.Unescape(leading[4]),
+		Root:       mountsys.UnescapeOctal(leading[3]),
+		Mountpoint: mountsys.UnescapeOctal(leading[4]),
 		Options:    leading[5],
 		Optional:   strings.Join(optional, " "),
-		FSType:     octal.Unescape(fsType),
-		Source:     octal.Unescape(source),
+		FSType:     mountsys.UnescapeOctal(fsType),
+		Source:     mountsys.UnescapeOctal(source),
 		VFSOptions: options,
 	}, nil
 }
@@ -172,9 +172,9 @@ func parseMounts(line string) (*Info, error) {
 		return nil, err
 	}
 	return &Info{
-		Source:     octal.Unescape(source),
-		Mountpoint: octal.Unescape(mountpoint),
-		FSType:     octal.Unescape(fsType),
+		Source:     mountsys.UnescapeOctal(source),
+		Mountpoint: mountsys.UnescapeOctal(mountpoint),
+		FSType:     mountsys.UnescapeOctal(fsType),
 		Options:    options,
 		VFSOptions: options,
 	}, nil

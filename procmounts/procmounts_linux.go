@@ -3,17 +3,16 @@ package procmounts
 import (
 	"fmt"
 
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 func mounted(path string) (bool, error) {
-	point, err := mountid.Stat(path)
+	point, err := mountsys.StatPoint(path)
 	return point.IsRoot && err == nil, err
 }
 
 func lookup(path string) (*Info, error) {
-	point, err := mountPoint(path, mountid.Stat)
+	point, err := mountPoint(path, mountsys.StatPoint)
 	if err != nil {
 		return nil, err
 	}
@@ -27,10 +26,10 @@ func lookup(path string) (*Info, error) {
 }
 
 // mountPoint describes the mount at path, or fails with ErrNotMounted.
-func mountPoint(path string, stat func(string) (mountid.Point, error)) (mountid.Point, error) {
+func mountPoint(path string, stat func(string) (mountsys.Point, error)) (mountsys.Point, error) {
 	point, err := stat(path)
 	switch {
-	case pathname.IsMissing(err):
+	case mountsys.IsMissing(err):
 		err = fmt.Errorf("%w: %w", ErrNotMounted, err)
 	case err == nil && !point.IsRoot:
 		err = fmt.Errorf("%s: %w", path, ErrNotMounted)
@@ -39,8 +38,8 @@ func mountPoint(path string, stat func(string) (mountid.Point, error)) (mountid.
 }
 
 func under(dir string) ([]*Info, error) {
-	dir, err := pathname.Resolve(dir)
-	if pathname.IsMissing(err) {
+	dir, err := mountsys.Resolve(dir)
+	if mountsys.IsMissing(err) {
 		return nil, nil
 	}
 	if err != nil {

@@ -15,8 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/statmount"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/internal/testenv"
 )
 
@@ -254,10 +253,10 @@ func TestStatmountIsUsed(t *testing.T) {
 	assert.NilError(t, unix.Uname(&name))
 	_, err := fmt.Sscanf(unix.ByteSliceToString(name.Release[:]), "%d.%d", &major, &minor)
 	assert.NilError(t, err)
-	if _, err := statmount.List(0); major*100+minor < 613 || err == unix.ENOSYS || err == unix.EPERM { //nolint:errorlint // a bare errno
+	if _, err := mountsys.Listmount(0); major*100+minor < 613 || err == unix.ENOSYS || err == unix.EPERM { //nolint:errorlint // a bare errno
 		testenv.Skip(t, "statmount", "needs Linux 6.13, and no seccomp filter against it")
 	}
-	point, err := mountid.Stat(dir)
+	point, err := mountsys.StatPoint(dir)
 	assert.NilError(t, err)
 	info, err := infoByStatmount(point.ID)
 	assert.NilError(t, err)
@@ -341,16 +340,16 @@ func TestMissingTableIsNotAMissingPath(t *testing.T) {
 }
 
 func TestStatmountIsTrustedOnlyWhenComplete(t *testing.T) {
-	const linux613 = neverEmpty | statmount.Source
+	const linux613 = neverEmpty | mountsys.Source
 	for name, c := range map[string]struct {
-		mount         statmount.Mount
+		mount         mountsys.MountStat
 		selinux, want bool
 	}{
-		"6.8":                    {statmount.Mount{Filled: neverEmpty}, false, false},
-		"6.13":                   {statmount.Mount{Filled: linux613}, false, true},
-		"6.13 may omit a label":  {statmount.Mount{Filled: linux613}, true, false},
-		"6.13 with options":      {statmount.Mount{Filled: linux613 | statmount.Options, Options: "seclabel"}, true, true},
-		"6.15 with empty source": {statmount.Mount{Filled: neverEmpty | statmount.Supported, Supported: allFields}, true, true},
+		"6.8":                    {mountsys.MountStat{Filled: neverEmpty}, false, false},
+		"6.13":                   {mountsys.MountStat{Filled: linux613}, false, true},
+		"6.13 may omit a label":  {mountsys.MountStat{Filled: linux613}, true, false},
+		"6.13 with options":      {mountsys.MountStat{Filled: linux613 | mountsys.Options, Options: "seclabel"}, true, true},
+		"6.15 with empty source": {mountsys.MountStat{Filled: neverEmpty | mountsys.Supported, Supported: allFields}, true, true},
 	} {
 		assert.Equal(t, isComplete(&c.mount, func() bool { return c.selinux }), c.want, name)
 	}

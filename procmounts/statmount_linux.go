@@ -11,29 +11,26 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/selinux"
-	"github.com/unionkit/unionkit/internal/sys/statmount"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 const (
-	neverEmpty = statmount.Superblock | statmount.Basics | statmount.PropagateFrom |
-		statmount.Root | statmount.Mountpoint | statmount.Type
-	allFields = neverEmpty | statmount.Options | statmount.Subtype | statmount.Source | statmount.Supported
+	neverEmpty = mountsys.Superblock | mountsys.Basics | mountsys.PropagateFrom |
+		mountsys.Root | mountsys.Mountpoint | mountsys.Type
+	allFields = neverEmpty | mountsys.Options | mountsys.Subtype | mountsys.Source | mountsys.Supported
 )
 
 var errIncomplete = errors.New("statmount cannot describe the mount")
 
 // isComplete reports whether every string that m lacks is really empty. statmount
 // leaves out, without an error, what it does not know.
-func isComplete(m *statmount.Mount, selinuxIsOn func() bool) bool {
+func isComplete(m *mountsys.MountStat, selinuxIsOn func() bool) bool {
 	switch {
 	case m.Filled&neverEmpty != neverEmpty:
 		return false
-	case m.Filled&statmount.Supported != 0:
-		return m.Supported&statmount.Source != 0
-	case m.Filled&statmount.Source == 0: // it came last, in Linux 6.13
+	case m.Filled&mountsys.Supported != 0:
+		return m.Supported&mountsys.Source != 0
+	case m.Filled&mountsys.Source == 0: // it came last, in Linux 6.13
 		return false
 	}
 	// Early 6.13 omits the label of a filesystem that has no options of its own.
@@ -42,11 +39,11 @@ func isComplete(m *statmount.Mount, selinuxIsOn func() bool) bool {
 
 // infoByStatmount returns the entry for a unique mount id.
 func infoByStatmount(id uint64) (*Info, error) {
-	m, err := statmount.Get(id, allFields)
+	m, err := mountsys.Statmount(id, allFields)
 	if err != nil {
 		return nil, err
 	}
-	if !isComplete(&m, selinux.IsOn) {
+	if !isComplete(&m, mountsys.SELinuxIsOn) {
 		return nil, errIncomplete
 	}
 	return &Info{
@@ -112,7 +109,7 @@ func superOptions(flags uint32) string {
 	})
 }
 
-func optionalFields(m *statmount.Mount) string {
+func optionalFields(m *mountsys.MountStat) string {
 	var fields []string
 	if m.Propagation&unix.MS_SHARED != 0 {
 		fields = append(fields, "shared:"+strconv.FormatUint(m.PeerGroup, 10))
@@ -132,7 +129,7 @@ func optionalFields(m *statmount.Mount) string {
 // underByListmount spares the kernel from formatting the options of mounts
 // outside dir, which is most of the cost of the table.
 func underByListmount(dir string) ([]*Info, error) {
-	holder, err := mountid.Stat(filepath.Dir(dir))
+	holder, err := mountsys.StatPoint(filepath.Dir(dir))
 	if err != nil {
 		return nil, err
 	}
@@ -143,13 +140,13 @@ func underByListmount(dir string) ([]*Info, error) {
 	if err != nil {
 		return nil, err
 	}
-	submounts, err := statmount.Submounts(holder.ID)
+	submounts, err := mountsys.Submounts(holder.ID)
 	if err != nil {
 		return nil, err
 	}
 	var table []*Info
 	for _, submount := range submounts {
-		if !pathname.Within(submount.Mountpoint, dir) {
+		if !mountsys.PathWithin(submount.Mountpoint, dir) {
 			continue
 		}
 		info, err := infoByStatmount(submount.ID)

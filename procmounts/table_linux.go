@@ -10,8 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // maxReads bounds the reads of a table that lacks a mount known to exist.
@@ -31,7 +30,7 @@ func readTable() ([]*Info, error) {
 	if errors.Is(err, fs.ErrNotExist) { // before Linux 3.17
 		f, err = os.Open("/proc/self/mountinfo")
 	}
-	if pathname.IsMissing(err) {
+	if mountsys.IsMissing(err) {
 		return nil, errNoTable
 	}
 	if err != nil {
@@ -48,11 +47,11 @@ func tornError(what string) error {
 
 func lookupInTable(path string, read tableReader) (*Info, error) {
 	for range maxReads {
-		before, err := mountPoint(path, mountid.StatForTable)
+		before, err := mountPoint(path, mountsys.StatForTable)
 		if err != nil {
 			return nil, err
 		}
-		resolved, err := pathname.Resolve(path)
+		resolved, err := mountsys.Resolve(path)
 		if err != nil {
 			return nil, err
 		}
@@ -71,14 +70,14 @@ func lookupInTable(path string, read tableReader) (*Info, error) {
 
 func underInTable(dir string, read tableReader) ([]*Info, error) {
 	for range maxReads {
-		top, err := mountid.StatForTable(dir)
-		if pathname.IsMissing(err) {
+		top, err := mountsys.StatForTable(dir)
+		if mountsys.IsMissing(err) {
 			return nil, nil
 		}
 		if err != nil {
 			return nil, err
 		}
-		holder, err := mountid.StatForTable(filepath.Dir(dir))
+		holder, err := mountsys.StatForTable(filepath.Dir(dir))
 		if err != nil {
 			return nil, err
 		}

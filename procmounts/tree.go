@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // unmountOrder returns the mounts within dir that descend from the mount with
@@ -12,7 +12,7 @@ import (
 func unmountOrder(table []*Info, dir string, holder int) []*Info {
 	children := make(map[int][]*Info)
 	for _, m := range slices.Backward(table) {
-		if pathname.Within(m.Mountpoint, dir) {
+		if mountsys.PathWithin(m.Mountpoint, dir) {
 			children[parentOf(m)] = append(children[parentOf(m)], m)
 		}
 	}

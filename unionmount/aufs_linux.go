@@ -10,8 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -22,7 +21,7 @@ func isAUFSEntry(m *procmounts.Info) bool { return m.FSType == "aufs" }
 
 // isAUFS reports whether top, the mount at path, must be flushed. In doubt it
 // says yes, so that the flush either works or reports why it cannot.
-func isAUFS(path string, top mountid.Point) bool {
+func isAUFS(path string, top mountsys.Point) bool {
 	if !aufsctl.InKernel() {
 		return false
 	}
@@ -37,7 +36,7 @@ func isAUFS(path string, top mountid.Point) bool {
 		return uint32(st.Type) == aufsctl.Magic
 	}
 	isFUSE := errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.EACCES) // dead, or another user's
-	return !isFUSE && !pathname.IsMissing(err)
+	return !isFUSE && !mountsys.IsMissing(err)
 }
 
 // unmountAUFS makes one attempt to flush and unmount the aufs at path.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 func (m *Manager) cleanup(ctx context.Context, dir string) error {
@@ -52,7 +52,7 @@ func (m *Manager) pathsWithin(dir string) map[string]bool {
 	defer m.mu.Unlock()
 	paths := make(map[string]bool)
 	for path := range m.entries {
-		if pathname.Within(path, dir) {
+		if mountsys.PathWithin(path, dir) {
 			paths[path] = true
 		}
 	}

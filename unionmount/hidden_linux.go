@@ -7,8 +7,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -23,7 +23,7 @@ import (
 var errHidden = fmt.Errorf("still mounted, but another mount covers it or it has been moved: %w", unix.EBUSY)
 
 // owns reports whether top, at path, is the mount that e was given.
-func (e *entry) owns(ctx context.Context, path string, top mountid.Point) bool {
+func (e *entry) owns(ctx context.Context, path string, top mountsys.Point) bool {
 	if !top.SameMount(e.mount) {
 		return false
 	}

@@ -9,7 +9,7 @@ import (
 	mobymount "github.com/moby/sys/mount"
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -22,7 +22,7 @@ func isolateDir(dir string, propagation Propagation) error {
 	if !ok {
 		return fmt.Errorf("unknown propagation %d: %w", propagation, fs.ErrInvalid)
 	}
-	dir, err := pathname.Resolve(dir)
+	dir, err := mountsys.Resolve(dir)
 	if err != nil {
 		return err
 	}

@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/unionkit/unionkit/internal/panics"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // ManagerOptions adjusts a [Manager].
@@ -74,9 +74,9 @@ type entry struct {
 
 	// The rest belongs to whoever holds the lock.
 	refs   int
-	mount  mountid.Point // the zero Point once it is known to be gone
-	seenAt time.Time     // when mount was known to exist
-	stack  Stack         // nil if adopted by Put
+	mount  mountsys.Point // the zero Point once it is known to be gone
+	seenAt time.Time      // when mount was known to exist
+	stack  Stack          // nil if adopted by Put
 	key    string
 	// teardown, if a call leaves one, inherits its lock and runs in the background.
 	teardown func()
@@ -204,7 +204,7 @@ func (m *Manager) finish(e *entry) {
 	e.teardown = nil
 	go func() {
 		defer m.finish(e)
-		err := panics.AsError(func() error {
+		err := dirfd.PanicAsError(func() error {
 			teardown()
 			return nil
 		})

@@ -10,10 +10,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/panics"
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -29,11 +27,11 @@ var (
 // fail another caller's Put. So only the parent is resolved beforehand, and the
 // last element is examined under its own lock.
 func (m *Manager) lockTarget(ctx context.Context, target string) (*entry, error) {
-	path, err := pathname.Abs(target)
+	path, err := mountsys.AbsPath(target)
 	if err != nil {
 		return nil, err
 	}
-	for range pathname.MaxSymlinks + 1 {
+	for range mountsys.MaxSymlinks + 1 {
 		path, err = retryEAGAIN(ctx, m.opts.Unmount, resolveParent, path)
 		if err != nil {
 			return nil, err
@@ -43,14 +41,14 @@ func (m *Manager) lockTarget(ctx context.Context, target string) (*entry, error)
 			return nil, err
 		}
 		link, err := retryEAGAIN(ctx, m.opts.Unmount, os.Readlink, path)
-		if errors.Is(err, unix.EINVAL) || pathname.IsMissing(err) { // not a symlink
+		if errors.Is(err, unix.EINVAL) || mountsys.IsMissing(err) { // not a symlink
 			return e, nil
 		}
 		m.unlock(e)
 		if err != nil {
 			return nil, err
 		}
-		path = pathname.Join(filepath.Dir(path), link)
+		path = mountsys.JoinPath(filepath.Dir(path), link)
 	}
 	return nil, unix.ELOOP
 }
@@ -59,13 +57,13 @@ func (m *Manager) lockTarget(ctx context.Context, target string) (*entry, error)
 func resolveParent(path string) (string, error) {
 	dir, name := filepath.Split(path)
 	if name == "" || name == ".." {
-		return pathname.Resolve(path)
+		return mountsys.Resolve(path)
 	}
-	dir, err := pathname.ResolveExisting(dir)
+	dir, err := mountsys.ResolveExisting(dir)
 	return filepath.Join(dir, name), err
 }
 
-func (m *Manager) topMount(ctx context.Context, path string) (mountid.Point, error) {
+func (m *Manager) topMount(ctx context.Context, path string) (mountsys.Point, error) {
 	return retryEAGAIN(ctx, m.opts.Unmount, topMount, path)
 }
 
@@ -128,7 +126,7 @@ func (m *Manager) announce(ctx context.Context, e *entry, event Event) {
 	delivered := false
 	defer func() {
 		if !delivered {
-			_ = panics.AsError(func() error { return m.put(context.WithoutCancel(ctx), e) }) // the first panic goes on
+			_ = dirfd.PanicAsError(func() error { return m.put(context.WithoutCancel(ctx), e) }) // the first panic goes on
 		}
 	}()
 	m.observe(event)
@@ -136,14 +134,14 @@ func (m *Manager) announce(ctx context.Context, e *entry, event Event) {
 }
 
 // mountStack mounts s on path, which has no mount, and leaves none if it fails.
-func (m *Manager) mountStack(ctx context.Context, path string, s Stack) (mountid.Point, error) {
+func (m *Manager) mountStack(ctx context.Context, path string, s Stack) (mountsys.Point, error) {
 	err := callStack(path, func() error { return s.Mount(ctx, path) })
 	ctx = context.WithoutCancel(ctx)
 	if errors.Is(err, errPanic) { // it had no chance to clean up
 		err = errors.Join(err, unmount(ctx, path, m.opts.Unmount))
 	}
 	if err != nil {
-		return mountid.Point{}, err
+		return mountsys.Point{}, err
 	}
 	top, err := m.topMount(ctx, path)
 	switch {
@@ -215,7 +213,7 @@ func (m *Manager) put(ctx context.Context, e *entry) error {
 	return nil
 }
 
-func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountid.Point, start time.Time) error {
+func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountsys.Point, start time.Time) error {
 	opts := m.opts.Unmount
 	if m.opts.MaxDeferred > 0 {
 		holder, isOverlay := holdOverlay(e.path, top)
@@ -241,7 +239,7 @@ func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountid.Point, s
 
 // detachOverlay detaches top, and closes holder in the background if there is
 // room. The kernel tears a filesystem down in whoever lets go of it last.
-func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountid.Point, holder int, start time.Time) error {
+func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountsys.Point, holder int, start time.Time) error {
 	opts := m.opts.Unmount
 	opts.Lazy = true
 	if err := unmountOne(ctx, e.path, top, opts); err != nil {
@@ -250,7 +248,7 @@ func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountid.Point
 	}
 	select {
 	case m.deferred <- struct{}{}:
-		e.mount = mountid.Point{} // the event is the teardown's to send
+		e.mount = mountsys.Point{} // the event is the teardown's to send
 		e.teardown = func() {
 			unix.Close(holder)
 			<-m.deferred
@@ -263,7 +261,7 @@ func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountid.Point
 }
 
 // holdOverlay opens path if top, its mount, is known to be an overlay.
-func holdOverlay(path string, top mountid.Point) (fd int, ok bool) {
+func holdOverlay(path string, top mountsys.Point) (fd int, ok bool) {
 	isOverlay, err := isType(path, top, unix.OVERLAYFS_SUPER_MAGIC, "overlay")
 	if err != nil || !isOverlay {
 		return -1, false
@@ -275,7 +273,7 @@ func holdOverlay(path string, top mountid.Point) (fd int, ok bool) {
 // gone notes that e's mount is no more.
 func (m *Manager) gone(e *entry, start time.Time) {
 	if e.mount.IsRoot {
-		e.mount = mountid.Point{}
+		e.mount = mountsys.Point{}
 		m.observe(Event{Kind: Unmounted, Target: e.path, Duration: time.Since(start)})
 	}
 }

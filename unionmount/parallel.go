@@ -5,7 +5,7 @@ import (
 	"path"
 	"sync"
 
-	"github.com/unionkit/unionkit/internal/panics"
+	"github.com/unionkit/unionkit/internal/dirfd"
 )
 
 // maxParallel lets many busy mounts wait out their retries together, without
@@ -18,7 +18,7 @@ func inParallel(paths []string, unmount func(path string) error) error {
 	errs := make([]error, len(paths))
 	call := func(i int) {
 		// A Stack or an Observer may panic.
-		errs[i] = asError("unmount", paths[i], panics.AsError(func() error { return unmount(paths[i]) }))
+		errs[i] = asError("unmount", paths[i], dirfd.PanicAsError(func() error { return unmount(paths[i]) }))
 	}
 	if len(paths) < 2 || !othersSeeSameMounts() {
 		for i := range paths {

@@ -8,10 +8,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
-	"github.com/unionkit/unionkit/internal/sys/statmount"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -64,7 +62,7 @@ func isBareDirectory(path string) bool {
 
 // tryUnmountTree tries to remove top, the mount at path, and its submounts. The
 // cache may be nil.
-func tryUnmountTree(ctx context.Context, path string, top mountid.Point, opts UnmountOptions, cache *tableCache) (done bool, err error) {
+func tryUnmountTree(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions, cache *tableCache) (done bool, err error) {
 	done, err = tryUnmount(ctx, path, top, opts, nil)
 	if done || errors.Is(err, errProcessRoot) {
 		return done, err
@@ -87,15 +85,15 @@ func tryUnmountTree(ctx context.Context, path string, top mountid.Point, opts Un
 }
 
 // submountsOf lists the mount points within a mount, but not those on top of it.
-func submountsOf(top mountid.Point) ([]string, error) {
+func submountsOf(top mountsys.Point) ([]string, error) {
 	if !top.Unique {
 		return nil, errors.ErrUnsupported
 	}
-	mount, err := statmount.Get(top.ID, statmount.Mountpoint)
+	mount, err := mountsys.Statmount(top.ID, mountsys.Mountpoint)
 	if err != nil {
 		return nil, err
 	}
-	submounts, err := statmount.Submounts(top.ID)
+	submounts, err := mountsys.Submounts(top.ID)
 	var paths []string
 	for _, submount := range submounts {
 		if submount.Mountpoint == mount.Mountpoint {
@@ -108,7 +106,7 @@ func submountsOf(top mountid.Point) ([]string, error) {
 
 // tryUnmount makes one attempt at each of submounts, a list that may be out of
 // date, and then at top.
-func tryUnmount(ctx context.Context, path string, top mountid.Point, opts UnmountOptions, submounts []string) (done bool, err error) {
+func tryUnmount(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions, submounts []string) (done bool, err error) {
 	opts.Timeout, opts.Lazy = -1, false
 	deepestFirst := slices.Sorted(slices.Values(submounts))
 	slices.Reverse(deepestFirst)
@@ -128,7 +126,7 @@ func endsUnmount(ctx context.Context, err error) bool {
 // mountpointsUnder lists one path for each mount at or below dir, in an order
 // fit for unmounting.
 func mountpointsUnder(dir string) ([]string, error) {
-	point, err := mountid.Stat(dir)
+	point, err := mountsys.StatPoint(dir)
 	if err == nil && point.IsRoot && isProcessRoot(dir, point) {
 		return nil, errProcessRoot
 	}
@@ -143,7 +141,7 @@ func mountpointsUnder(dir string) ([]string, error) {
 // unmountSubmounts removes all that is mounted within the topmost mount at path,
 // provided that one of those mounts is wanted.
 func unmountSubmounts(ctx context.Context, path string, wanted func(*procmounts.Info) bool, opts UnmountOptions) error {
-	resolved, err := retryEAGAIN(ctx, opts, pathname.Resolve, path)
+	resolved, err := retryEAGAIN(ctx, opts, mountsys.Resolve, path)
 	if err != nil {
 		return newError("unmount", path, err)
 	}
@@ -176,16 +174,16 @@ func unmountEach(ctx context.Context, paths []string, opts UnmountOptions) error
 
 // unmountTop removes the topmost mount at a symlink-free path, if there is one,
 // and returns what it has removed.
-func unmountTop(ctx context.Context, path string, opts UnmountOptions) (mountid.Point, error) {
-	var none mountid.Point
+func unmountTop(ctx context.Context, path string, opts UnmountOptions) (mountsys.Point, error) {
+	var none mountsys.Point
 	top, err := retryEAGAIN(ctx, opts, topMount, path)
 	if err != nil || !top.IsRoot {
 		return none, newError("unmount", path, err)
 	}
 	// If a mount that hides the listed one could not be removed, the path runs
 	// through that one's files, and a symlink there can lead anywhere.
-	resolved, err := retryEAGAIN(ctx, opts, pathname.Resolve, path)
-	if err != nil && !pathname.IsMissing(err) {
+	resolved, err := retryEAGAIN(ctx, opts, mountsys.Resolve, path)
+	if err != nil && !mountsys.IsMissing(err) {
 		return none, newError("unmount", path, err)
 	}
 	if resolved != path {
@@ -204,11 +202,11 @@ func unmountTop(ctx context.Context, path string, opts UnmountOptions) (mountid.
 func othersSeeSameMounts() bool {
 	runtime.LockOSThread() // so that the other goroutine gets another thread
 	defer runtime.UnlockOSThread()
-	theirs := make(chan mountid.Point)
+	theirs := make(chan mountsys.Point)
 	go func() {
-		root, _ := mountid.Stat("/") // a failure gives no id, and so the answer no
+		root, _ := mountsys.StatPoint("/") // a failure gives no id, and so the answer no
 		theirs <- root
 	}()
-	ours, _ := mountid.Stat("/")
+	ours, _ := mountsys.StatPoint("/")
 	return ours == <-theirs && ours.ID != 0
 }

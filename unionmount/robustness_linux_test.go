@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
-	"github.com/unionkit/unionkit/internal/panics"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/procmounts"
 )
@@ -79,7 +79,7 @@ func TestRootIsRecognisedWithoutMountIDs(t *testing.T) {
 	dir := scratch(t)
 	assert.NilError(t, os.Symlink("/", dir+"/link"))
 	for path, want := range map[string]bool{"/": true, "/..": true, dir + "/link/dev/..": true, dir: false} {
-		assert.Equal(t, isProcessRoot(path, mountid.Point{IsRoot: true}), want, path)
+		assert.Equal(t, isProcessRoot(path, mountsys.Point{IsRoot: true}), want, path)
 	}
 }
 
@@ -236,7 +236,7 @@ func TestPanicsOfTheObserver(t *testing.T) {
 	}
 	t.Run("Get", func(t *testing.T) {
 		h := newHarness(t, ManagerOptions{Observer: panicOn(Mounted)})
-		assert.ErrorContains(t, panics.AsError(func() error { return h.get(stackA) }), "observer's bug")
+		assert.ErrorContains(t, dirfd.PanicAsError(func() error { return h.get(stackA) }), "observer's bug")
 		h.assertIdle()
 	})
 	t.Run("Cleanup", func(t *testing.T) {

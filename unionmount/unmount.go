@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/unionkit/unionkit/internal/retry"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // UnmountOptions adjusts [Unmount].
@@ -52,7 +52,7 @@ func Unmount(ctx context.Context, target string, opts UnmountOptions) error {
 // aufs says while another thread finishes a flush.
 func retryEAGAIN[T any](ctx context.Context, opts UnmountOptions, ask func(string) (T, error), path string) (answer T, err error) {
 	again := func(err error) bool { return errors.Is(err, syscall.EAGAIN) }
-	err = retry.Do(ctx, opts.Timeout, again, func() error {
+	err = mountsys.Retry(ctx, opts.Timeout, again, func() error {
 		answer, err = ask(path)
 		return err
 	})

@@ -9,9 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
-	"github.com/unionkit/unionkit/internal/retry"
-	"github.com/unionkit/unionkit/internal/sys/mountid"
-	"github.com/unionkit/unionkit/internal/sys/pathname"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -40,11 +38,11 @@ func mount(c Call) error {
 func unmount(ctx context.Context, target string, opts UnmountOptions) error {
 	// An absolute path outlives the mount that the working directory is on. It also
 	// has no final "/" or "/.", after which the kernel would follow a symlink.
-	path, err := pathname.Abs(target)
+	path, err := mountsys.AbsPath(target)
 	if err != nil {
 		return newError("unmount", target, err)
 	}
-	if opts.Recursive && !pathname.IsSymlink(path) {
+	if opts.Recursive && !mountsys.IsSymlink(path) {
 		if err := unmountAllUnder(ctx, path, opts); err != nil {
 			return err
 		}
@@ -65,29 +63,29 @@ func unmount(ctx context.Context, target string, opts UnmountOptions) error {
 }
 
 // topMount describes the topmost mount at path, or returns the zero Point.
-func topMount(path string) (mountid.Point, error) {
-	point, err := mountid.Lstat(path)
-	if pathname.IsMissing(err) || err == nil && !point.IsRoot {
-		return mountid.Point{}, nil
+func topMount(path string) (mountsys.Point, error) {
+	point, err := mountsys.LstatPoint(path)
+	if mountsys.IsMissing(err) || err == nil && !point.IsRoot {
+		return mountsys.Point{}, nil
 	}
 	return point, err
 }
 
 // isProcessRoot reports whether the mount point at path may be this process's root.
-func isProcessRoot(path string, point mountid.Point) bool {
-	root, err := mountid.Stat("/")
+func isProcessRoot(path string, point mountsys.Point) bool {
+	root, err := mountsys.StatPoint("/")
 	if err == nil && root.ID != 0 && point.ID != 0 && root.Unique == point.Unique {
 		return root.ID == point.ID
 	}
 	// There are no ids before Linux 5.8 without /proc. But then no magic link can
 	// lead to the root either, so its name tells.
-	resolved, err := pathname.Resolve(path)
-	return resolved == "/" || err != nil && !pathname.IsMissing(err)
+	resolved, err := mountsys.Resolve(path)
+	return resolved == "/" || err != nil && !mountsys.IsMissing(err)
 }
 
 // isType reports whether top, the mount at path, is of a filesystem type, without
 // waiting for the server of a FUSE or NFS mount.
-func isType(path string, top mountid.Point, magic uint32, name string) (bool, error) {
+func isType(path string, top mountsys.Point, magic uint32, name string) (bool, error) {
 	found, err := top.IsType(path, magic)
 	if err == nil || errors.Is(err, unix.EAGAIN) {
 		return found, err
@@ -99,7 +97,7 @@ func isType(path string, top mountid.Point, magic uint32, name string) (bool, er
 // unmountOne removes the mount top from path. What lies beneath it stays, and so
 // does a mount that takes its place meanwhile. It returns errLeft if top goes by
 // other means.
-func unmountOne(ctx context.Context, path string, top mountid.Point, opts UnmountOptions) error {
+func unmountOne(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions) error {
 	if isProcessRoot(path, top) {
 		return newError("unmount", path, errProcessRoot)
 	}
@@ -118,7 +116,7 @@ func unmountOne(ctx context.Context, path string, top mountid.Point, opts Unmoun
 		attempt = func() error { return unmountAUFS(ctx, path, opts) }
 	}
 	first := true
-	err := retry.Do(ctx, opts.Timeout, aufsctl.IsTransient, func() error {
+	err := mountsys.Retry(ctx, opts.Timeout, aufsctl.IsTransient, func() error {
 		if !first {
 			if err := checkOnTop(path, top); err != nil {
 				return err
@@ -138,7 +136,7 @@ func unmountOne(ctx context.Context, path string, top mountid.Point, opts Unmoun
 
 // checkOnTop returns errCovered or errLeft if a mount that was the topmost at path
 // no longer is.
-func checkOnTop(path string, was mountid.Point) error {
+func checkOnTop(path string, was mountsys.Point) error {
 	now, err := topMount(path)
 	if err != nil || now.SameMount(was) {
 		return nil // in doubt, the next attempt will tell
@@ -154,8 +152,8 @@ func checkOnTop(path string, was mountid.Point) error {
 }
 
 // mayBeBeneath reports whether one of the covered mounts at path may be was.
-func mayBeBeneath(path string, was mountid.Point) bool {
-	resolved, err := pathname.Resolve(path)
+func mayBeBeneath(path string, was mountsys.Point) bool {
+	resolved, err := mountsys.Resolve(path)
 	if err != nil {
 		return true
 	}

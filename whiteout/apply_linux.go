@@ -11,11 +11,9 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/dirsink"
-	"github.com/unionkit/unionkit/internal/layer/recipe"
-	"github.com/unionkit/unionkit/internal/layer/stage"
-	"github.com/unionkit/unionkit/internal/layer/staging"
-	"github.com/unionkit/unionkit/internal/layer/tarsource"
+	"github.com/unionkit/unionkit/internal/recipe"
+	"github.com/unionkit/unionkit/internal/tarstream"
+	"github.com/unionkit/unionkit/internal/unpack"
 )
 
 // application is one call of Apply: a tar source, the filter and a directory sink.
@@ -23,16 +21,16 @@ type application struct {
 	ctx       context.Context
 	input     io.Reader
 	opts      ApplyOptions
-	sinkOpts  dirsink.Options
+	sinkOpts  unpack.Options
 	irregular layer.Irregularities
 	digest    hash.Hash // nil unless needed
 	result    ApplyResult
 }
 
 func apply(ctx context.Context, dir string, input io.Reader, opts ApplyOptions) (ApplyResult, error) {
-	build := staging.Build
+	build := unpack.Build
 	if opts.Format == Flat {
-		build = staging.InPlace
+		build = unpack.InPlace
 		opts.Lowers, opts.Base = []string{dir}, false
 	}
 	ids, idErr := newIDMap(opts.UIDMap, opts.GIDMap, toHost)
@@ -41,9 +39,9 @@ func apply(ctx context.Context, dir string, input io.Reader, opts ApplyOptions) 
 		return ApplyResult{}, err
 	}
 	a := &application{ctx: ctx, input: input, opts: opts, irregular: layer.Irregularities{Strict: opts.Strict}}
-	a.sinkOpts = dirsink.Options{
+	a.sinkOpts = unpack.Options{
 		Format: opts.Format.onDisk(), Lowers: opts.Lowers, Base: opts.Base, IgnoreRoot: opts.IgnoreRoot,
-		IDs: ids, IDMappedLowers: opts.IDMappedLowers, AllowLoss: dirsink.LossKind(opts.AllowLoss),
+		IDs: ids, IDMappedLowers: opts.IDMappedLowers, AllowLoss: unpack.LossKind(opts.AllowLoss),
 		Workers: opts.Workers, StartWriteback: opts.Sync,
 		Budget: &layer.Budget{Limits: limits}, Irregular: &a.irregular,
 	}
@@ -68,7 +66,7 @@ func (opts *ApplyOptions) check() error {
 
 // fill writes the layer into the open directory root.
 func (a *application) fill(root int, existed bool) error {
-	sink, err := dirsink.New(a.ctx, root, existed, a.sinkOpts)
+	sink, err := unpack.NewSink(a.ctx, root, existed, a.sinkOpts)
 	if err != nil {
 		return err
 	}
@@ -96,7 +94,7 @@ func (a *application) fill(root int, existed bool) error {
 	return nil
 }
 
-func (a *application) unpackWithRecipe(sink *dirsink.Sink, root int) error {
+func (a *application) unpackWithRecipe(sink *unpack.Sink, root int) error {
 	recorder, err := recipe.NewRecorder(a.ctx, root, a.sinkOpts.Budget)
 	if err != nil {
 		return err
@@ -114,13 +112,13 @@ func (a *application) unpackWithRecipe(sink *dirsink.Sink, root int) error {
 
 // unpack puts every entry on disk, and checks the digest. Unless record is nil, it
 // gets the bytes of the tar.
-func (a *application) unpack(sink *dirsink.Sink, record io.Writer) error {
-	decoder := tarsource.Decoder{Limits: a.sinkOpts.Budget.Limits, Irregular: &a.irregular}
-	source := tarsource.Open(a.ctx, a.input, decoder, tarsource.Options{
+func (a *application) unpack(sink *unpack.Sink, record io.Writer) error {
+	decoder := tarstream.Decoder{Limits: a.sinkOpts.Budget.Limits, Irregular: &a.irregular}
+	source := tarstream.Open(a.ctx, a.input, decoder, tarstream.SourceOptions{
 		Digest: a.digest, Record: record, Progress: a.reportProgress,
 	})
 	defer source.Close()
-	if err := source.Walk(stage.FilterTar(sink, a.opts.Filter, decoder, a.sinkOpts.Budget)); err != nil {
+	if err := source.Walk(tarstream.FilterTar(sink, a.opts.Filter, decoder, a.sinkOpts.Budget)); err != nil {
 		return cmp.Or(sink.Failure(), err)
 	}
 	a.result.Entries, a.result.TarSize = source.Entries(), source.TarSize()

@@ -8,17 +8,17 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/merged"
-	"github.com/unionkit/unionkit/internal/layer/tarsink"
+	"github.com/unionkit/unionkit/internal/tarstream"
+	"github.com/unionkit/unionkit/internal/view"
 )
 
 // listChanges says what the layer that write would make does to the lowers.
-func (p *pipeline) listChanges(ctx context.Context, lowers *merged.Finder, walk walkFunc) (ChangesResult, error) {
+func (p *pipeline) listChanges(ctx context.Context, lowers *view.Finder, walk walkFunc) (ChangesResult, error) {
 	list := &changeList{
 		lowers: lowers, lowersKnown: len(p.opts.Lowers) > 0, budget: layer.Budget{Limits: p.limits},
 		kinds: map[string]ChangeKind{}, emptied: map[string]bool{},
 	}
-	meter := &tarsink.Meter{Limits: p.limits}
+	meter := &tarstream.Meter{Limits: p.limits}
 	measured := layer.SinkFunc(func(e *layer.Entry) error {
 		if err := meter.Add(e); err != nil {
 			return err
@@ -42,7 +42,7 @@ func (p *pipeline) listChanges(ctx context.Context, lowers *merged.Finder, walk 
 
 // changeList is the sink of Changes.
 type changeList struct {
-	lowers      *merged.Finder
+	lowers      *view.Finder
 	lowersKnown bool
 	budget      layer.Budget
 	kinds       map[string]ChangeKind
@@ -98,7 +98,7 @@ func (c *changeList) empty(dir string) error {
 	if err != nil {
 		return err
 	}
-	return c.lowers.View.Each(lower, func(name string, _ *merged.File) error { return c.record(layer.Join(dir, name), Deleted) })
+	return c.lowers.View.Each(lower, func(name string, _ *view.File) error { return c.record(layer.Join(dir, name), Deleted) })
 }
 
 // record notes a change, and that its parents have changed too.

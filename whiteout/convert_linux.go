@@ -9,10 +9,9 @@ import (
 	"path/filepath"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/dirsink"
-	"github.com/unionkit/unionkit/internal/layer/stage"
-	"github.com/unionkit/unionkit/internal/layer/staging"
-	"github.com/unionkit/unionkit/internal/layer/upper"
+	"github.com/unionkit/unionkit/internal/pack"
+	"github.com/unionkit/unionkit/internal/unpack"
+	"github.com/unionkit/unionkit/internal/upper"
 )
 
 func convert(ctx context.Context, dir, source string, opts ConvertOptions) error {
@@ -26,8 +25,8 @@ func convert(ctx context.Context, dir, source string, opts ConvertOptions) error
 		return err
 	}
 	defer walker.Close()
-	return staging.Build(ctx, dir, opts.Sync, func(root int, existed bool) error {
-		sink, err := dirsink.New(ctx, root, existed, dirsink.Options{
+	return unpack.Build(ctx, dir, opts.Sync, func(root int, existed bool) error {
+		sink, err := unpack.NewSink(ctx, root, existed, unpack.Options{
 			Format: to, Lowers: opts.Lowers, Base: opts.Base,
 			Budget: &layer.Budget{Limits: limits}, Irregular: &layer.Irregularities{Strict: true},
 		})
@@ -35,7 +34,7 @@ func convert(ctx context.Context, dir, source string, opts ConvertOptions) error
 			return err
 		}
 		defer sink.Close()
-		if err := walker.Walk(stage.HardLinks(stage.Limit(sink, limits), limits)); err != nil {
+		if err := walker.Walk(pack.HardLinks(pack.Limit(sink, limits), limits)); err != nil {
 			return err
 		}
 		_, err = sink.Finish()

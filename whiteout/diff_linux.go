@@ -8,9 +8,9 @@ import (
 	"io/fs"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/merged"
-	"github.com/unionkit/unionkit/internal/layer/stage"
-	"github.com/unionkit/unionkit/internal/layer/upper"
+	"github.com/unionkit/unionkit/internal/pack"
+	"github.com/unionkit/unionkit/internal/upper"
+	"github.com/unionkit/unionkit/internal/view"
 )
 
 func diff(ctx context.Context, w io.Writer, dir string, opts DiffOptions) (DiffResult, error) {
@@ -35,7 +35,7 @@ func changes(ctx context.Context, dir string, opts DiffOptions) (ChangesResult, 
 type diffSource struct {
 	*pipeline
 	walk   walkFunc
-	lowers *merged.Finder
+	lowers *view.Finder
 	close  func()
 }
 
@@ -70,7 +70,7 @@ func openTrees(ctx context.Context, dir string, opts *DiffOptions, namesOnly boo
 	}
 	stack.NamesOnly = namesOnly
 	walk := func(sink layer.Sink) error { return stack.Compare(ctx, p.idsToLowers(), sink) }
-	return &diffSource{pipeline: p, walk: walk, lowers: merged.NewFinder(stack.View, 1), close: stack.View.Close}, nil
+	return &diffSource{pipeline: p, walk: walk, lowers: view.NewFinder(stack.View, 1), close: stack.View.Close}, nil
 }
 
 func (p *pipeline) upperOptions() upper.Options {
@@ -79,7 +79,7 @@ func (p *pipeline) upperOptions() upper.Options {
 }
 
 // overLowers adds to a source the stages that compare it with its lowers.
-func (p *pipeline) overLowers(ctx context.Context, lowers *merged.Finder, walk walkFunc) walkFunc {
+func (p *pipeline) overLowers(ctx context.Context, lowers *view.Finder, walk walkFunc) walkFunc {
 	return func(sink layer.Sink) error {
 		root, err := lowers.Find("")
 		if err != nil {
@@ -90,7 +90,7 @@ func (p *pipeline) overLowers(ctx context.Context, lowers *merged.Finder, walk w
 			lowerRoot = &root.Attrs
 		}
 		if p.opts.SkipUnchanged {
-			sink = stage.SkipUnchanged(ctx, sink, lowers, p.idsToLowers(), p.ownLayers)
+			sink = pack.SkipUnchanged(ctx, sink, lowers, p.idsToLowers(), p.ownLayers)
 		}
 		return walk(p.skipUnchangedRoot(sink, lowerRoot))
 	}

@@ -5,7 +5,7 @@ import (
 	"io/fs"
 	"strings"
 
-	"github.com/unionkit/unionkit/internal/layer/format"
+	"github.com/unionkit/unionkit/internal/layer"
 )
 
 // Format says how a directory stores whiteouts and opaque directories. The zero
@@ -56,4 +56,4 @@ func (f Format) checkLayered() error {
 	return f.check()
 }
 
-func (f Format) onDisk() format.Format { return format.Format(f) }
+func (f Format) onDisk() layer.Format { return layer.Format(f) }

@@ -7,8 +7,7 @@ import (
 	"io/fs"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/idmap"
-	"github.com/unionkit/unionkit/internal/sys/userns"
+	"github.com/unionkit/unionkit/internal/record"
 )
 
 // Limits bound what a layer may ask for. A zero field means the default, which
@@ -42,13 +41,13 @@ const (
 	toContainer direction = false
 )
 
-func newIDMap(uids, gids []IDMap, way direction) (idmap.Map, error) {
-	if err := cmp.Or(userns.CheckRanges(uids), userns.CheckRanges(gids)); err != nil {
-		return idmap.Map{}, fmt.Errorf("%w: id map: %w", fs.ErrInvalid, err)
+func newIDMap(uids, gids []IDMap, way direction) (layer.IDMapping, error) {
+	if err := cmp.Or(record.CheckIDMap(uids), record.CheckIDMap(gids)); err != nil {
+		return layer.IDMapping{}, fmt.Errorf("%w: id map: %w", fs.ErrInvalid, err)
 	}
-	convert := func(maps []IDMap) (ranges idmap.Ranges) {
+	convert := func(maps []IDMap) (ranges layer.IDRanges) {
 		for _, m := range maps {
-			r := idmap.Range{From: m.ContainerID, To: m.HostID, Size: m.Size}
+			r := layer.IDRange{From: m.ContainerID, To: m.HostID, Size: m.Size}
 			if way == toContainer {
 				r.From, r.To = r.To, r.From
 			}
@@ -56,7 +55,7 @@ func newIDMap(uids, gids []IDMap, way direction) (idmap.Map, error) {
 		}
 		return ranges
 	}
-	return idmap.Map{UIDs: convert(uids), GIDs: convert(gids)}, nil
+	return layer.IDMapping{UIDs: convert(uids), GIDs: convert(gids)}, nil
 }
 
 func checkBelow(lowers []string, base bool) error {

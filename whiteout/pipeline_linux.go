@@ -12,11 +12,10 @@ import (
 	"math"
 	"os"
 
+	"github.com/unionkit/unionkit/internal/compress"
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/compress"
-	"github.com/unionkit/unionkit/internal/layer/idmap"
-	"github.com/unionkit/unionkit/internal/layer/stage"
-	"github.com/unionkit/unionkit/internal/layer/tarsink"
+	"github.com/unionkit/unionkit/internal/pack"
+	"github.com/unionkit/unionkit/internal/tarstream"
 )
 
 // walkFunc is a source of entries from a directory.
@@ -26,7 +25,7 @@ type walkFunc = func(layer.Sink) error
 type pipeline struct {
 	opts   *DiffOptions
 	limits *layer.Limits
-	ids    idmap.Map // to container ids
+	ids    layer.IDMapping // to container ids
 	// ownLayers is how many of the source's layers lie above Lowers.
 	ownLayers int
 	// ownersUnused accepts entries whose ids cannot be mapped, for a sink that
@@ -42,11 +41,11 @@ func newPipeline(opts *DiffOptions) (*pipeline, error) {
 }
 
 // idsToLowers translates the ids of the source's own layers to those in Lowers.
-func (p *pipeline) idsToLowers() idmap.Map {
+func (p *pipeline) idsToLowers() layer.IDMapping {
 	if p.opts.IDMappedLowers {
 		return p.ids
 	}
-	return idmap.Map{}
+	return layer.IDMapping{}
 }
 
 // run sends the source's entries through the stages to sink, and its sockets to a
@@ -57,16 +56,16 @@ func (p *pipeline) run(walk walkFunc, sink, sockets layer.Sink) (DiffResult, err
 		shiftedLayers = p.ownLayers
 	}
 	// From the last stage to the first.
-	limiter := stage.Limit(sink, p.limits)
-	sink = stage.HardLinks(limiter, p.limits)
+	limiter := pack.Limit(sink, p.limits)
+	sink = pack.HardLinks(limiter, p.limits)
 	if p.ownersUnused {
 		sink = acceptAnyOwner(sink)
 	}
-	sink = stage.HoldUnchangedDirs(sink, p.limits)
-	sink = stage.Filter(sink, p.opts.Filter, p.limits)
-	sink = stage.DivertSockets(sink, sockets)
-	sink = stage.ClampTimes(sink, p.opts.MaxModTime)
-	sink = stage.MapIDs(sink, p.ids, shiftedLayers)
+	sink = pack.HoldUnchangedDirs(sink, p.limits)
+	sink = tarstream.Filter(sink, p.opts.Filter, p.limits)
+	sink = pack.DivertSockets(sink, sockets)
+	sink = pack.ClampTimes(sink, p.opts.MaxModTime)
+	sink = pack.MapIDs(sink, p.ids, shiftedLayers)
 	err := walk(sink)
 	return DiffResult{Entries: limiter.Entries, Size: limiter.Size}, err
 }
@@ -103,7 +102,7 @@ func (p *pipeline) write(ctx context.Context, w io.Writer, walk walkFunc) (resul
 		sockets = append(sockets, e.Path)
 		return socketBudget.AddName(e.Path, 0)
 	}
-	err = tarsink.Write(ctx, tar, p.limits, func(sink layer.Sink) (err error) {
+	err = tarstream.Write(ctx, tar, p.limits, func(sink layer.Sink) (err error) {
 		result, err = p.run(walk, sink, layer.SinkFunc(addSocket))
 		return err
 	})
@@ -159,7 +158,7 @@ func (p *pipeline) skipUnchangedRoot(next layer.Sink, lower *layer.Attrs) layer.
 func (p *pipeline) isRootUnchanged(root layer.Attrs, lower *layer.Attrs) bool {
 	if lower != nil {
 		root, err := p.idsToLowers().Attrs(root)
-		return err == nil && stage.SameAttrs(&root, lower)
+		return err == nil && pack.SameAttrs(&root, lower)
 	}
 	mapped, err := p.ids.Attrs(root)
 	isRoots := err == nil && mapped.UID == 0 && mapped.GID == 0

@@ -5,11 +5,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/layer/staging"
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/unpack"
 )
 
-func removeLayer(ctx context.Context, dir string) error { return staging.Remove(ctx, dir) }
+func removeLayer(ctx context.Context, dir string) error { return unpack.Remove(ctx, dir) }
 
 func usage(ctx context.Context, dir string) (UsageResult, error) {
 	if err := ctx.Err(); err != nil {

@@ -9,10 +9,9 @@ import (
 	"slices"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/merged"
-	"github.com/unionkit/unionkit/internal/layer/stackfs"
-	"github.com/unionkit/unionkit/internal/layer/stacksource"
-	"github.com/unionkit/unionkit/internal/layer/upper"
+	"github.com/unionkit/unionkit/internal/pack"
+	"github.com/unionkit/unionkit/internal/upper"
+	"github.com/unionkit/unionkit/internal/view"
 )
 
 func openStack(layers []string, opts StackOptions) (openedStack, error) {
@@ -20,7 +19,7 @@ func openStack(layers []string, opts StackOptions) (openedStack, error) {
 	if err := cmp.Or(checkStack(opts.Format, layers, opts.DataLowers), err); err != nil {
 		return nil, err
 	}
-	return stackfs.New(merged.Options{
+	return view.NewFS(view.Options{
 		Format: opts.Format.onDisk(), FUSE: opts.FUSE, Layers: layers, DataLayers: opts.DataLowers, Limits: limits, Guarded: true,
 	})
 }
@@ -57,11 +56,11 @@ func squash(ctx context.Context, w io.Writer, layers []string, opts DiffOptions)
 	}
 	defer stack.View.Close()
 	walk := func(sink layer.Sink) error { return stack.Squash(ctx, len(layers), sink) }
-	return p.write(ctx, w, p.overLowers(ctx, merged.NewFinder(stack.View, len(layers)), walk))
+	return p.write(ctx, w, p.overLowers(ctx, view.NewFinder(stack.View, len(layers)), walk))
 }
 
 // openLayers opens layers over opts.Lowers. The caller must close the View.
-func openLayers(ctx context.Context, layers []string, opts *DiffOptions) (*pipeline, *stacksource.Stack, error) {
+func openLayers(ctx context.Context, layers []string, opts *DiffOptions) (*pipeline, *pack.Stack, error) {
 	if err := checkStack(opts.Format, layers, slices.Concat(opts.Lowers, opts.DataLowers)); err != nil {
 		return nil, nil, err
 	}
@@ -79,18 +78,18 @@ func openLayers(ctx context.Context, layers []string, opts *DiffOptions) (*pipel
 	return p, stack, nil
 }
 
-func openSource(ctx context.Context, layers []string, opts *DiffOptions) (*pipeline, *stacksource.Stack, error) {
+func openSource(ctx context.Context, layers []string, opts *DiffOptions) (*pipeline, *pack.Stack, error) {
 	p, err := newPipeline(opts)
 	if err != nil {
 		return nil, nil, err
 	}
 	p.ownLayers = len(layers)
-	view, err := merged.New(ctx, merged.Options{
+	stack, err := view.New(ctx, view.Options{
 		Format: opts.Format.onDisk(), FUSE: opts.FUSE, Layers: slices.Concat(layers, opts.Lowers), DataLayers: opts.DataLowers,
 		Limits: p.limits, Guarded: true,
 	})
 	if err != nil {
 		return nil, nil, err
 	}
-	return p, &stacksource.Stack{View: view, Limits: p.limits}, nil
+	return p, &pack.Stack{View: stack, Limits: p.limits}, nil
 }

@@ -9,8 +9,7 @@ import (
 	"strings"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/format"
-	"github.com/unionkit/unionkit/internal/layer/tarsource"
+	"github.com/unionkit/unionkit/internal/tarstream"
 )
 
 // Kind says what an entry is for.
@@ -54,14 +53,14 @@ type DirEntry struct {
 }
 
 func decodeHeader(h *tar.Header) (*layer.Entry, error) {
-	decoder := tarsource.Decoder{Limits: layer.DefaultLimits(), Irregular: new(layer.Irregularities)}
+	decoder := tarstream.Decoder{Limits: layer.DefaultLimits(), Irregular: new(layer.Irregularities)}
 	entry, err := decoder.FromTar(h)
 	if err != nil || entry.Kind == layer.Bookkeeping {
 		return entry, err
 	}
-	err = format.Flat.CheckPath(entry.Path)
+	err = layer.Flat.CheckPath(entry.Path)
 	if err == nil && entry.Type == layer.TypeSymlink {
-		err = format.CheckSymlink(entry.Link)
+		err = layer.CheckSymlink(entry.Link)
 	}
 	if err != nil {
 		return nil, layer.EntryError(h.Name, err)
@@ -111,7 +110,7 @@ func (f Format) Classify(e DirEntry) (Meaning, error) {
 	if err := cmp.Or(f.check(), err); err != nil {
 		return Meaning{}, err
 	}
-	var info format.Info
+	var info layer.Info
 	switch e.Mode.Type() &^ fs.ModeDevice {
 	case fs.ModeDir:
 		info.Type = layer.TypeDir
@@ -155,11 +154,11 @@ func (f Format) Spell(m Meaning) (DirEntry, error) {
 	case path == "":
 		return DirEntry{}, fmt.Errorf("%w: an opaque root takes a whiteout for each lower name", ErrNeedsLowers)
 	case f == AUFS:
-		return DirEntry{Path: name, Mode: format.AUFSFileMode}, nil
+		return DirEntry{Path: name, Mode: layer.AUFSFileMode}, nil
 	case m.Kind == Whiteout:
 		return DirEntry{Path: path, Mode: fs.ModeDevice | fs.ModeCharDevice}, nil
 	}
-	return DirEntry{Path: path, Mode: fs.ModeDir, Xattrs: map[string]string{f.onDisk().Xattr(format.OpaqueXattr): format.OpaqueValue}}, nil
+	return DirEntry{Path: path, Mode: fs.ModeDir, Xattrs: map[string]string{f.onDisk().Xattr(layer.OpaqueXattr): layer.OpaqueValue}}, nil
 }
 
 // TarName returns the name by which a layer tar says m. Whiteouts and markers are
@@ -172,8 +171,8 @@ func (m Meaning) TarName() (string, error) {
 	switch {
 	case m.Kind < Ordinary || m.Kind >= Bookkeeping:
 		err = layer.Unrepresentable("a layer has no counterpart of " + m.Kind.String())
-	case slices.ContainsFunc(strings.Split(path, "/"), format.IsReserved):
-		err = format.ErrReservedName
+	case slices.ContainsFunc(strings.Split(path, "/"), layer.IsReserved):
+		err = layer.ErrReservedName
 	case m.Kind == Whiteout && path == "":
 		err = layer.Unrepresentable("the root cannot be deleted")
 	default:

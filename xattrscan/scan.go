@@ -8,7 +8,7 @@ import (
 	pkgerrors "github.com/pkg/errors"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/tarsource"
+	"github.com/unionkit/unionkit/internal/tarstream"
 )
 
 // The errors are the same values as package whiteout's.
@@ -91,7 +91,7 @@ func (s *Scanner) scan(ctx context.Context, input io.Reader, stopEarly bool) (Re
 	if err := s.prepare(); err != nil {
 		return Report{}, err
 	}
-	source, err := tarsource.OpenHeaders(ctx, input, s.decoder())
+	source, err := tarstream.OpenHeaders(ctx, input, s.decoder())
 	if err != nil {
 		return Report{}, err
 	}

@@ -11,8 +11,8 @@ import (
 	pkgerrors "github.com/pkg/errors"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/layer/tarsource"
-	"github.com/unionkit/unionkit/internal/layer/tree"
+	"github.com/unionkit/unionkit/internal/tarstream"
+	"github.com/unionkit/unionkit/internal/tree"
 )
 
 // Scanner is Scan for a caller who is already reading the layer. The zero
@@ -75,8 +75,8 @@ func (s *Scanner) prepare() error {
 	return nil
 }
 
-func (s *Scanner) decoder() tarsource.Decoder {
-	return tarsource.Decoder{Limits: &s.limits, Irregular: &s.irregular}
+func (s *Scanner) decoder() tarstream.Decoder {
+	return tarstream.Decoder{Limits: &s.limits, Irregular: &s.irregular}
 }
 
 func (s *Scanner) addHeader(h *tar.Header) error {

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/octal"
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // From aufs's include/uapi/linux/aufs_type.h.
@@ -179,7 +179,7 @@ func parseBranches(buf []byte) []Branch {
 			break
 		}
 		branches = append(branches, Branch{
-			Path:      octal.Unescape(unix.ByteSliceToString(buf[8:branchInfoSize])),
+			Path:      mountsys.UnescapeOctal(unix.ByteSliceToString(buf[8:branchInfoSize])),
 			Writable:  perm&permWritable != 0,
 			Whiteouts: perm&(permWritable|permWhiteouts) != 0,
 			id:        int16(binary.NativeEndian.Uint16(buf)),

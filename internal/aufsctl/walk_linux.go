@@ -7,7 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/sys/dirfd"
+	"github.com/unionkit/unionkit/internal/dirfd"
 )
 
 // Clone opens the same directory through a mount of its own, which is attached

@@ -15,7 +15,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/klauspost/compress/gzip"
 
-	"github.com/unionkit/unionkit/internal/layer/compress"
+	"github.com/unionkit/unionkit/internal/compress"
 	"github.com/unionkit/unionkit/overlay"
 	"github.com/unionkit/unionkit/whiteout"
 )

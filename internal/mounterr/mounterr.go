@@ -6,7 +6,7 @@ import (
 
 	pkgerrors "github.com/pkg/errors"
 
-	"github.com/unionkit/unionkit/internal/sys/fscontext"
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -24,7 +24,7 @@ func New(op, path string, err error) error {
 // message, if err has one.
 func At(op, path string, err error) *unionmount.Error {
 	failure := &unionmount.Error{Op: op, Path: path, Err: err}
-	var explained *fscontext.Error
+	var explained *mountsys.KernelError
 	if errors.As(err, &explained) {
 		failure.Err, failure.Message = explained.Err, explained.Message
 	}

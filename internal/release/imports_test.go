@@ -15,10 +15,11 @@ import (
 // These tests hold the packages to the layout that docs/architecture.md draws.
 
 var (
-	mountPackages = inModule("procmounts", "unionmount", "overlay", "aufs", "internal/aufsctl")
-	layerPackages = inModule("whiteout", "xattrscan", "internal/layer")
-	testPackages  = append(inModule("internal/testenv", "internal/layertest"), "gotest.tools", "testing")
-	codecs        = []string{"archive", "compress", "github.com/klauspost/compress"}
+	mountPackages = inModule("procmounts", "unionmount", "overlay", "aufs", "internal/aufsctl", "internal/mounterr")
+	layerPackages = inModule("whiteout", "xattrscan", "internal/layer", "internal/compress", "internal/tarstream",
+		"internal/tree", "internal/view", "internal/pack", "internal/unpack", "internal/recipe")
+	testPackages = append(inModule("internal/testenv", "internal/layertest"), "gotest.tools", "testing")
+	codecs       = []string{"archive", "compress", "github.com/klauspost/compress"}
 )
 
 func inModule(dirs ...string) (paths []string) {
@@ -37,14 +38,15 @@ func TestImportsPointDown(t *testing.T) {
 	notForMounts := slices.Concat(layerPackages, codecs)
 	notForLayers := append([]string{"github.com/moby/sys"}, mountPackages...)
 	for pattern, forbidden := range map[string][]string{
-		"./overlay":            slices.Concat(notForMounts, inModule("aufs")),
-		"./aufs":               slices.Concat(notForMounts, inModule("overlay")),
-		"./unionmount":         slices.Concat(notForMounts, inModule("overlay", "aufs")),
-		"./procmounts":         slices.Concat(notForMounts, inModule("overlay", "aufs", "unionmount")),
-		"./whiteout":           slices.Concat(notForLayers, inModule("xattrscan")),
-		"./xattrscan":          slices.Concat(notForLayers, inModule("whiteout")),
-		"./internal/layer/...": slices.Concat(notForLayers, inModule("whiteout", "xattrscan")),
-		"./internal/sys/...":   slices.Concat(mountPackages, layerPackages, codecs),
+		"./overlay":           slices.Concat(notForMounts, inModule("aufs")),
+		"./aufs":              slices.Concat(notForMounts, inModule("overlay")),
+		"./unionmount":        slices.Concat(notForMounts, inModule("overlay", "aufs")),
+		"./procmounts":        slices.Concat(notForMounts, inModule("overlay", "aufs", "unionmount")),
+		"./whiteout":          slices.Concat(notForLayers, inModule("xattrscan")),
+		"./xattrscan":         slices.Concat(notForLayers, inModule("whiteout")),
+		"./internal/mountsys": slices.Concat(mountPackages, notForMounts),
+		"./internal/record":   slices.Concat(mountPackages, notForMounts),
+		"./internal/dirfd":    slices.Concat(mountPackages, notForMounts),
 	} {
 		for _, dependency := range goList(t, "-deps", pattern) {
 			assert.Check(t, !isWithin(dependency, forbidden...), "%s links %s", pattern, dependency)
@@ -61,17 +63,17 @@ func TestMountingNeverWaitsForEntropy(t *testing.T) {
 func TestVocabularyImportsNoOtherLayerPackage(t *testing.T) {
 	const vocabulary = module + "/internal/layer"
 	for _, dependency := range goList(t, "-deps", vocabulary) {
-		assert.Check(t, !strings.HasPrefix(dependency, vocabulary+"/"), "package layer links %s", dependency)
+		assert.Check(t, dependency == vocabulary || !isWithin(dependency, module), "package layer links %s", dependency)
 	}
 }
 
 // The rules are tested by tables on every system, so neither their package nor
 // any of ours that it imports may reach the kernel. Errnos and mode bits are fine.
 func TestRulesMakeNoSystemCalls(t *testing.T) {
-	const rules = "./internal/layer/tree"
+	const rules = "./internal/tree"
 	const oursOnly = `{{if and .Module .Module.Main}}`
 	for _, imported := range goList(t, "-deps", "-f", oursOnly+`{{join .Imports "\n"}}{{end}}`, rules) {
-		reachesKernel := isWithin(imported, "os", "net", "io/ioutil", "golang.org/x/sys", module+"/internal/sys")
+		reachesKernel := isWithin(imported, "os", "net", "io/ioutil", "golang.org/x/sys", module+"/internal/dirfd")
 		assert.Check(t, !reachesKernel, "%s depends on an import of %s", rules, imported)
 	}
 

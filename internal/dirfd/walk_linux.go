@@ -1,0 +1,328 @@
+package dirfd
+
+// This file walks a tree of any depth for RemoveAll, Clear and Usage.
+//
+// A walker goes depth first and keeps its own stack. It holds the first few
+// levels open. Below those it closes a directory on the way down, and on the
+// way up opens ".." and checks that this is the directory it left.
+//
+// When a processor is free, a walker hands half of the names that wait in its
+// shallowest open directory to a new walker. It does not wait for that walker,
+// so a directory can be left while others are still working in it.
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// maxWalkers and openLevels bound the descriptors of a walk: each walker has
+	// its open levels and three more.
+	maxWalkers = 4
+	openLevels = 6
+	// worthSharing is the number of files that outweighs starting a goroutine.
+	worthSharing = 32
+	// listBytes holds about a thousand names.
+	listBytes = 32 << 10
+)
+
+var errMoved = errors.New("a directory was moved during the call")
+
+// A visitor does the work of a walk. Several goroutines call it at once.
+type visitor interface {
+	// file handles a name that the listing did not call a directory, and reports
+	// whether it is one after all.
+	file(dir int, name string) (isDir bool, err error)
+	// enter opens a subdirectory, or returns nil to skip it.
+	enter(dir int, name string) (*level, error)
+	// leave is called after the entries of sub, a subdirectory of dir. It is also
+	// called when the walk has failed.
+	leave(dir int, sub *level, failed bool) error
+}
+
+// level is a directory that a walker is in.
+type level struct {
+	parent *level // nil at the top of the tree
+	name   string
+	fd     int // -1 while closed
+	id     ID
+	// mode is what the directory had before the walk gave its owner access, if
+	// modeChanged.
+	mode        uint32
+	modeChanged bool
+
+	files, subdirs []Entry // listed and not yet visited
+	listed         bool    // to the end
+}
+
+func (l *level) close() {
+	if l.fd >= 0 {
+		unix.Close(l.fd)
+		l.fd = -1
+	}
+}
+
+// pathError names an entry of l by its path from the top of the tree.
+func (l *level) pathError(op, name string, err error) error {
+	const mostNames = 64
+	names := []string{name}
+	for ; l.parent != nil && len(names) < mostNames; l = l.parent {
+		names = append(names, l.name)
+	}
+	if l.parent != nil {
+		names = append(names, "...")
+	}
+	slices.Reverse(names)
+	return &os.PathError{Op: op, Path: strings.Join(names, "/"), Err: err}
+}
+
+// walk is what the walkers of one tree share.
+type walk struct {
+	op      string
+	visitor visitor
+	// frugal asks for one walker with the fewest descriptors.
+	frugal bool
+
+	ctx     context.Context
+	idle    atomic.Int32 // how many more walkers may start
+	helpers sync.WaitGroup
+	failure atomic.Pointer[error] // the first
+}
+
+// run visits everything below the open directory dir or, given a name, only
+// that entry and what is below it.
+func (w *walk) run(ctx context.Context, dir int, name string) error {
+	top := &level{fd: dir}
+	if name != "" {
+		top.files, top.listed = []Entry{{Name: name}}, true
+	} else if err := rewind(dir); err != nil {
+		return err
+	}
+	w.ctx = ctx
+	if !w.frugal {
+		w.idle.Store(int32(min(runtime.GOMAXPROCS(0), maxWalkers) - 1))
+	}
+	w.work(top)
+	w.helpers.Wait()
+	failure := w.failure.Load()
+	if failure != nil {
+		return *failure
+	}
+	return nil
+}
+
+// work runs one walker to its end. It leaves top open.
+func (w *walk) work(top *level) {
+	defer w.idle.Add(1)
+	k := walker{walk: w, stack: []*level{top}}
+	w.fail(PanicAsError(k.run))
+	// After a failure the visitor may still have modes to restore.
+	for len(k.stack) > 1 && k.ascend(true) == nil {
+		continue
+	}
+	for _, l := range k.stack[1:] {
+		l.close()
+	}
+}
+
+func (w *walk) fail(err error) {
+	if err != nil {
+		w.failure.CompareAndSwap(nil, &err)
+	}
+}
+
+// walker is one goroutine's part of a walk.
+type walker struct {
+	*walk
+	stack  []*level
+	buffer []byte
+}
+
+func (k *walker) run() error {
+	for k.failure.Load() == nil {
+		select {
+		case <-k.ctx.Done():
+			return k.ctx.Err()
+		default:
+		}
+		if k.idle.Load() > 0 {
+			k.share()
+		}
+		depth := len(k.stack) - 1
+		current := k.stack[depth]
+		var err error
+		switch {
+		case len(current.files) > 0:
+			err = k.visitFile(current)
+		case !current.listed && (len(current.subdirs) == 0 || !k.staysOpen(depth)):
+			// A listing cannot be resumed once its descriptor has been closed.
+			err = k.list(current)
+		case len(current.subdirs) > 0:
+			err = k.descend(current)
+		case depth > 0:
+			err = k.ascend(false)
+		default:
+			return nil
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (k *walker) staysOpen(depth int) bool {
+	return depth == 0 || !k.frugal && depth < openLevels
+}
+
+func (k *walker) list(l *level) error {
+	if k.buffer == nil {
+		k.buffer = make([]byte, listBytes)
+	}
+	more, err := ReadEntries(l.fd, k.buffer, func(entry Entry) {
+		if entry.Type == unix.DT_DIR {
+			l.subdirs = append(l.subdirs, entry)
+		} else {
+			l.files = append(l.files, entry)
+		}
+	})
+	l.listed = !more
+	if err != nil && !errors.Is(err, unix.ENOENT) { // ENOENT: removed meanwhile
+		return l.pathError(k.op, ".", err)
+	}
+	// Neighbouring inodes share disk blocks, while a listing is in hash order.
+	slices.SortFunc(l.files, func(a, b Entry) int { return cmp.Compare(a.Ino, b.Ino) })
+	return nil
+}
+
+// takeFirst removes the first entry of a list, and frees the list with its last.
+func takeFirst(entries *[]Entry) Entry {
+	first := (*entries)[0]
+	*entries = (*entries)[1:]
+	if len(*entries) == 0 {
+		*entries = nil
+	}
+	return first
+}
+
+func (k *walker) visitFile(l *level) error {
+	entry := takeFirst(&l.files)
+	isDir, err := k.visitor.file(l.fd, entry.Name)
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return l.pathError(k.op, entry.Name, err)
+	}
+	if isDir {
+		l.subdirs = append(l.subdirs, entry)
+	}
+	return nil
+}
+
+func (k *walker) descend(l *level) error {
+	// The parent has stayed open until now, since most directories have no
+	// subdirectories and are left at once.
+	depth := len(k.stack) - 1
+	if depth > 0 && !k.staysOpen(depth-1) {
+		k.stack[depth-1].close()
+	}
+	entry := takeFirst(&l.subdirs)
+	sub, err := k.visitor.enter(l.fd, entry.Name)
+	switch {
+	case errors.Is(err, unix.ENOTDIR) && entry.Type == unix.DT_DIR: // replaced meanwhile
+		l.files = append(l.files, Entry{Name: entry.Name})
+	case err != nil && !errors.Is(err, unix.ENOENT):
+		return l.pathError(k.op, entry.Name, err)
+	case sub != nil:
+		sub.parent, sub.name = l, entry.Name
+		k.stack = append(k.stack, sub)
+	}
+	return nil
+}
+
+func (k *walker) ascend(failed bool) error {
+	sub := k.stack[len(k.stack)-1]
+	parent := sub.parent
+	var err error
+	if parent.fd < 0 {
+		err = parent.reopenFrom(sub)
+	}
+	if err == nil {
+		err = k.visitor.leave(parent.fd, sub, failed)
+		sub.close()
+		k.stack = k.stack[:len(k.stack)-1]
+	}
+	if err != nil {
+		return parent.pathError(k.op, sub.name, err)
+	}
+	return nil
+}
+
+func (l *level) reopenFrom(sub *level) error {
+	fd, err := OpenDir(sub.fd, "..")
+	if err != nil {
+		return err
+	}
+	st, err := Inode{FD: fd}.Stat()
+	if err == nil && IDOf(&st) != l.id {
+		err = errMoved
+	}
+	if err != nil {
+		unix.Close(fd)
+		return err
+	}
+	l.fd = fd
+	return nil
+}
+
+// share starts another walker if this one has work to spare.
+func (k *walker) share() {
+	current := k.stack[len(k.stack)-1]
+	for _, l := range k.stack[:min(len(k.stack)-1, openLevels)] {
+		// A changed mode is restored on leaving, which would lock the other walker out.
+		if l.fd >= 0 && !l.modeChanged && len(l.subdirs) > 0 {
+			k.handOver(l)
+			return
+		}
+	}
+	if !current.modeChanged && (len(current.subdirs) > 1 || len(current.files) >= 2*worthSharing) {
+		k.handOver(current)
+	}
+}
+
+func (k *walker) handOver(l *level) {
+	if k.idle.Add(-1) < 0 {
+		k.idle.Add(1)
+		return
+	}
+	fd, err := unix.FcntlInt(uintptr(l.fd), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return // out of descriptors, so go on with one walker fewer
+	}
+	half := &level{parent: l.parent, name: l.name, fd: fd, listed: true}
+	l.files, half.files = halves(l.files)
+	l.subdirs, half.subdirs = halves(l.subdirs)
+	shared := k.walk
+	shared.helpers.Add(1)
+	go func() {
+		defer shared.helpers.Done()
+		defer half.close()
+		shared.work(half)
+	}()
+}
+
+func halves(entries []Entry) (first, second []Entry) {
+	middle := len(entries) / 2
+	return entries[:middle:middle], entries[middle:]
+}
+
+func isOutOfDescriptors(err error) bool {
+	return errors.Is(err, unix.EMFILE) || errors.Is(err, unix.ENFILE)
+}

@@ -1,0 +1,116 @@
+package mountsys
+
+// This file checks id maps, and makes a Linux user namespace to serve as one
+// without executing any program.
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/dirfd"
+)
+
+// NewUserNamespace returns a user namespace with the given contents of uid_map and gid_map.
+//
+// Only a single-threaded process can enter a new user namespace, so New forks
+// a child that does nothing, and kills it before returning.
+func NewUserNamespace(uidMap, gidMap string) (*os.File, error) {
+	// The signal mask and the child's death signal both belong to this thread.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	pid, err := startIdleChild()
+	if err != nil {
+		return nil, fmt.Errorf("create a user namespace: %w", err)
+	}
+	defer reap(pid)
+	dir, err := procDir(pid)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.WriteFile(dir+"/uid_map", []byte(uidMap), 0); err != nil {
+		return nil, fmt.Errorf("uid map %q: %w", uidMap, err)
+	}
+	if err := os.WriteFile(dir+"/gid_map", []byte(gidMap), 0); err != nil {
+		return nil, fmt.Errorf("gid map %q: %w", gidMap, err)
+	}
+	return os.Open(dir + "/ns/user")
+}
+
+// procDir finds the child in /proc, which may belong to an outer pid namespace
+// where its number is another process's.
+func procDir(pid int) (string, error) {
+	pidfd, err := unix.PidfdOpen(pid, 0)
+	if err != nil {
+		return "", os.NewSyscallError("pidfd_open", err)
+	}
+	defer unix.Close(pidfd)
+	number, err := dirfd.FDInfo(pidfd, "Pid")
+	if err != nil {
+		return "", err
+	}
+	if number == "" {
+		return "", fmt.Errorf("id maps need /proc to be mounted: %w", errors.ErrUnsupported)
+	}
+	return "/proc/" + number, nil
+}
+
+func startIdleChild() (int, error) {
+	// Go's signal handlers must never run in the child.
+	var all, previous unix.Sigset_t
+	for i := range all.Val {
+		all.Val[i] = ^all.Val[i]
+	}
+	if err := unix.PthreadSigmask(unix.SIG_SETMASK, &all, &previous); err != nil {
+		return 0, err
+	}
+	pid, errno := forkAndIdle(uintptr(os.Getpid()))
+	_ = unix.PthreadSigmask(unix.SIG_SETMASK, &previous, nil) // as valid as the call above
+	if errno != 0 {
+		return 0, errno
+	}
+	return int(pid), nil
+}
+
+// forkAndIdle returns only in the parent. The child has no runtime, so it may
+// neither grow its stack nor call anything but raw system calls.
+//
+//go:nosplit
+//go:norace
+func forkAndIdle(parent uintptr) (uintptr, syscall.Errno) {
+	// Sharing the descriptor table keeps the child from holding files open that
+	// the parent closes. With no exit signal, the program's own wait calls do
+	// not see it.
+	first, second := uintptr(unix.CLONE_NEWUSER|unix.CLONE_FILES), uintptr(0)
+	if runtime.GOARCH == "s390x" {
+		first, second = second, first
+	}
+	pid, _, errno := syscall.RawSyscall6(unix.SYS_CLONE, first, second, 0, 0, 0, 0)
+	if errno != 0 || pid != 0 {
+		return pid, errno
+	}
+	_, _, _ = syscall.RawSyscall6(unix.SYS_PRCTL, unix.PR_SET_PDEATHSIG, uintptr(unix.SIGKILL), 0, 0, 0, 0)
+	for {
+		// The parent may have died before the death signal was set. It reads as 0
+		// from a pid namespace that this thread has entered for its children.
+		current, _, _ := syscall.RawSyscall6(unix.SYS_GETPPID, 0, 0, 0, 0, 0, 0)
+		if current != parent && current != 0 {
+			_, _, _ = syscall.RawSyscall6(unix.SYS_EXIT, 0, 0, 0, 0, 0, 0)
+		}
+		_, _, _ = syscall.RawSyscall6(unix.SYS_PPOLL, 0, 0, 0, 0, 0, 0)
+	}
+}
+
+func reap(pid int) {
+	_ = unix.Kill(pid, unix.SIGKILL) // cannot fail: the child is ours and not yet waited for
+	for {
+		_, err := unix.Wait4(pid, nil, unix.WALL, nil)
+		if !errors.Is(err, unix.EINTR) {
+			return
+		}
+	}
+}

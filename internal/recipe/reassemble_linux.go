@@ -1,0 +1,144 @@
+package recipe
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"hash"
+	"io"
+	"slices"
+	"sync"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/tarstream"
+)
+
+// Reassemble writes the tar that the recipe and the directory make up. Each block
+// of the recipe and each range of a file is checked before it is written, and the
+// tar's last bytes are held back until its digest has been.
+func Reassemble(ctx context.Context, w io.Writer, dir string, recipe io.Reader) error {
+	recipe = tarstream.WithContext(ctx, recipe)
+	if err := readMagic(recipe); err != nil {
+		return err
+	}
+	records, err := newBlockReader(recipe)
+	if err != nil {
+		return err
+	}
+	tar, err := records.next()
+	if err != nil {
+		return asCut(err)
+	}
+	if tar.kind != kindTar {
+		return damaged("does not start with the tar's size")
+	}
+	wantDigest := slices.Clone(tar.text)
+	files, err := openFiles(ctx, dir)
+	if err != nil {
+		return err
+	}
+	defer files.close()
+	out := &output{w: w, left: tar.size, digest: sha256.New()}
+	defer out.hashing.Wait()
+	for {
+		next, err := records.next()
+		if err == io.EOF {
+			return out.finish(wantDigest)
+		}
+		if err := cmp.Or(err, ctx.Err()); err != nil {
+			return err
+		}
+		if err := follow(&next, files, out); err != nil {
+			return err
+		}
+	}
+}
+
+func follow(step *record, files *files, out *output) error {
+	switch step.kind {
+	case kindFile:
+		if err := out.countFile(); err != nil {
+			return err
+		}
+		return files.open(string(step.text), step.size)
+	case kindLiteral:
+		room, err := out.extend(len(step.text))
+		copy(room, step.text)
+		return err
+	case kindRange:
+		room, err := out.extend(int(step.size))
+		if err != nil {
+			return err
+		}
+		return files.read(room, step)
+	}
+	return damaged("gives the tar's size twice")
+}
+
+const chunkBytes = 1 << 20
+
+// output gathers the tar in chunks. One is filled while the one before is hashed.
+type output struct {
+	w            io.Writer
+	left         int64 // bytes that the tar still lacks
+	size, files  int64 // so far
+	chunk, spare []byte
+	digest       hash.Hash
+	hashing      sync.WaitGroup
+}
+
+// countFile keeps the work in proportion to the output: in a tar, each file takes at
+// least a header.
+func (o *output) countFile() error {
+	const headerBytes = 512
+	if o.files*headerBytes > o.size {
+		return damaged("names more files than the tar has room for")
+	}
+	o.files++
+	return nil
+}
+
+// extend returns the place for the tar's next n bytes.
+func (o *output) extend(n int) ([]byte, error) {
+	if int64(n) > o.left {
+		return nil, damaged("holds more than the tar's size")
+	}
+	if len(o.chunk)+n > chunkBytes {
+		if err := o.flush(); err != nil {
+			return nil, err
+		}
+	}
+	if o.chunk == nil {
+		o.chunk = make([]byte, 0, min(o.left, chunkBytes))
+	}
+	o.left -= int64(n)
+	o.size += int64(n)
+	start := len(o.chunk)
+	o.chunk = o.chunk[:start+n]
+	return o.chunk[start:], nil
+}
+
+func (o *output) flush() error {
+	o.hashing.Wait()
+	full := o.chunk
+	o.chunk, o.spare = o.spare[:0], full
+	o.hashing.Add(1)
+	go func() {
+		defer o.hashing.Done()
+		o.digest.Write(full)
+	}()
+	return layer.Write(o.w, full)
+}
+
+func (o *output) finish(wantDigest []byte) error {
+	if o.left > 0 {
+		return errCut
+	}
+	o.hashing.Wait()
+	o.digest.Write(o.chunk)
+	if !bytes.Equal(o.digest.Sum(nil), wantDigest) {
+		return damaged("and the directory do not give the recorded digest")
+	}
+	return layer.Write(o.w, o.chunk)
+}

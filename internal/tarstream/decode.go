@@ -1,0 +1,191 @@
+package tarstream
+
+import (
+	"archive/tar"
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer"
+)
+
+// Decoder turns tar headers into entries. An entry that is to be skipped comes
+// back as Bookkeeping.
+type Decoder struct {
+	Limits    *layer.Limits
+	Irregular *layer.Irregularities
+}
+
+func (d Decoder) decode(e *layer.Entry, h *Header) error {
+	*e = layer.Entry{Type: h.Type, Size: h.Size, Sparse: h.Sparse, Extents: h.Extents}
+	if h.Type == layer.TypeGlobal {
+		e.Kind = layer.Bookkeeping
+		return d.decodeXattrs(e, h)
+	}
+	if err := d.decodeName(e, h.Name); err != nil {
+		return err
+	}
+	if err := d.decodeXattrs(e, h); err != nil {
+		return err
+	}
+	if !e.Stored() {
+		return nil
+	}
+	if e.Path == "" && e.Type != layer.TypeDir {
+		e.Kind = layer.Bookkeeping
+		return d.Irregular.Tolerate("", layer.Damaged("the root is not a directory"))
+	}
+	e.Mode, e.UID, e.GID = uint32(h.Mode&0o7777), uint32(h.UID), uint32(h.GID)
+	e.ModTime, e.AccessTime = h.ModTime, h.AccessTime
+	if e.Type == layer.TypeHardLink { // whose own attributes mean nothing
+		return d.decodeLinkTarget(e, h.Link)
+	}
+	if err := d.checkOwner(e, h); err != nil {
+		return err
+	}
+	return d.decodeContents(e, h)
+}
+
+func (d Decoder) decodeName(e *layer.Entry, name string) error {
+	path, isPlain := layer.TrimPlain(name)
+	if isPlain {
+		e.Path = path
+		return d.Limits.CheckPath(path)
+	}
+	path, err := layer.Clean(name)
+	if errors.Is(err, layer.ErrAboveRoot) {
+		err = d.Irregular.Tolerate(path, err)
+	}
+	if err != nil {
+		return err
+	}
+	if err := d.Limits.CheckPath(path); err != nil {
+		return err
+	}
+	e.Kind, e.Path, err = layer.Classify(path)
+	if errors.Is(err, layer.ErrInsideWhiteout) {
+		return d.Irregular.Tolerate(path, err)
+	}
+	return err
+}
+
+func (d Decoder) decodeLinkTarget(e *layer.Entry, name string) error {
+	target, err := layer.Clean(name)
+	if errors.Is(err, layer.ErrAboveRoot) {
+		err = d.Irregular.Tolerate(e.Path, err)
+	}
+	if err != nil {
+		return err
+	}
+	e.Link = target
+	return d.Limits.CheckPath(target)
+}
+
+func (d Decoder) decodeXattrs(e *layer.Entry, h *Header) error {
+	xattrs, err := h.Xattrs()
+	if err != nil {
+		return err
+	}
+	if int64(layer.XattrBytes(xattrs)) > d.Limits.XattrBytes {
+		return layer.OverLimit("XattrBytes", d.Limits.XattrBytes)
+	}
+	for i, x := range xattrs {
+		if x.Err == nil {
+			continue
+		}
+		if err := d.Irregular.Tolerate(e.Path, x.Err); err != nil {
+			return err
+		}
+		// Without a value, an ACL is one more xattr that Linux does not store.
+		xattrs[i] = layer.Xattr{Name: x.Name}
+	}
+	e.Xattrs = xattrs
+	return nil
+}
+
+// checkOwner gives irregular ids the meaning that they have to chown, which is
+// how the runtimes use them: 32 bits are kept, and all ones leaves the file to root.
+func (d Decoder) checkOwner(e *layer.Entry, h *Header) error {
+	const unchanged = math.MaxUint32
+	if min(h.UID, h.GID) >= 0 && max(h.UID, h.GID) < unchanged {
+		return nil
+	}
+	outOfRange := layer.Unrepresentable(fmt.Sprintf("the owner %d:%d is out of range", h.UID, h.GID))
+	if max(h.UID, h.GID) > unchanged {
+		return outOfRange // cut to 32 bits it would be somebody else
+	}
+	if e.UID == unchanged {
+		e.UID = 0
+	}
+	if e.GID == unchanged {
+		e.GID = 0
+	}
+	return d.Irregular.Tolerate(e.Path, outOfRange)
+}
+
+// decodeContents takes what the entry's type has in place of data.
+func (d Decoder) decodeContents(e *layer.Entry, h *Header) error {
+	switch h.Type {
+	case layer.TypeFile, layer.TypeDir, layer.TypeFIFO:
+	case layer.TypeSymlink:
+		if h.Link == "" || strings.IndexByte(h.Link, 0) >= 0 {
+			return layer.Damaged("the symlink's target is empty or holds a NUL byte")
+		}
+		if int64(len(h.Link)) > d.Limits.PathBytes {
+			return layer.OverLimit("PathBytes", d.Limits.PathBytes)
+		}
+		e.Link = h.Link
+	case layer.TypeChar, layer.TypeBlock:
+		// mknod would silently cut larger numbers, naming another device.
+		if min(h.DevMajor, h.DevMinor) < 0 || h.DevMajor >= 1<<12 || h.DevMinor >= 1<<20 {
+			return layer.Unrepresentable(fmt.Sprintf("the device %d:%d is out of range", h.DevMajor, h.DevMinor))
+		}
+		e.DevMajor, e.DevMinor = uint32(h.DevMajor), uint32(h.DevMinor)
+	default:
+		return layer.Damaged(fmt.Sprintf("unknown entry type %q", h.Type))
+	}
+	return nil
+}
+
+// FromTar decodes a header of package archive/tar. The entry has no Data.
+func (d Decoder) FromTar(h *tar.Header) (*layer.Entry, error) {
+	if h == nil {
+		return nil, layer.Damaged("no header")
+	}
+	own := Header{
+		Type: ModernType(h.Typeflag, h.Name, h.Size),
+		Name: h.Name, Link: h.Linkname, Size: h.Size,
+		Mode: h.Mode, UID: int64(h.Uid), GID: int64(h.Gid), User: h.Uname, Group: h.Gname,
+		DevMajor: h.Devmajor, DevMinor: h.Devminor,
+		ModTime: h.ModTime, AccessTime: h.AccessTime,
+	}
+	for name, value := range h.Xattrs { //nolint:staticcheck // callers who build headers still fill it
+		own.Records = append(own.Records, PAXRecord{Key: XattrPrefix + name, Value: value})
+	}
+	for key, value := range h.PAXRecords {
+		own.Records = append(own.Records, PAXRecord{Key: key, Value: value})
+	}
+	if h.Typeflag == TypeVolume {
+		own.Type = layer.TypeGlobal // like it, a label is no file
+	}
+	e := new(layer.Entry)
+	if err := d.decode(e, &own); err != nil {
+		return nil, layer.EntryError(h.Name, err)
+	}
+	return e, nil
+}
+
+// ToTar is the reverse of FromTar, for an entry that is a file, whiteout or marker.
+func ToTar(entry *layer.Entry) *tar.Header {
+	e := entry.AsInTar()
+	h := &tar.Header{
+		Typeflag: e.Type, Name: e.Path, Linkname: e.Link, Size: e.Size,
+		Mode: int64(e.Mode), Uid: int(e.UID), Gid: int(e.GID), ModTime: e.ModTime, AccessTime: e.AccessTime,
+		Devmajor: int64(e.DevMajor), Devminor: int64(e.DevMinor), PAXRecords: map[string]string{},
+	}
+	for _, x := range e.Xattrs {
+		h.PAXRecords[XattrPrefix+x.Name] = x.Value
+	}
+	return h
+}

@@ -1,0 +1,105 @@
+package unpack
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/tree"
+	"github.com/unionkit/unionkit/internal/view"
+)
+
+// lowerFile shows the tree a file of the merged lowers.
+type lowerFile struct {
+	sink *Sink
+	file *view.File
+	// A directory is listed once many names have been looked up in it, since a name
+	// that no lower has would otherwise cost a system call in each of them.
+	lookups int
+	listing []view.Name
+}
+
+const (
+	lookupsBeforeListing = 64
+	lowersWorthListing   = 8
+	listedNameBytes      = 96
+	lowerFileBytes       = 48
+)
+
+func (s *Sink) asLower(file *view.File) tree.Lower {
+	if file == nil {
+		return nil
+	}
+	return &lowerFile{sink: s, file: file}
+}
+
+// fileOf is the reverse of asLower.
+func fileOf(lower tree.Lower) *view.File {
+	if lower == nil {
+		return nil
+	}
+	return lower.(*lowerFile).file
+}
+
+func (l *lowerFile) Entry() *layer.Entry { return &l.file.Entry }
+
+func (l *lowerFile) Footprint() int { return lowerFileBytes + l.file.Footprint() }
+
+func (l *lowerFile) Lookup(name string) (tree.Lower, error) {
+	s := l.sink
+	l.lookups++
+	if l.lookups == lookupsBeforeListing && len(s.opts.Lowers) >= lowersWorthListing {
+		l.list()
+	}
+	if l.listing == nil {
+		file, err := s.lowers.Lookup(l.file, name)
+		return s.asLower(file), err
+	}
+	i, found := slices.BinarySearchFunc(l.listing, name, func(n view.Name, name string) int { return strings.Compare(n.Name, name) })
+	if !found {
+		return nil, nil
+	}
+	file, err := s.lowers.LookupListed(l.file, l.listing[i])
+	return s.asLower(file), err
+}
+
+// list only saves time, so a directory that cannot be listed, or not within the
+// limits, is left to single lookups.
+func (l *lowerFile) list() {
+	lowers := l.sink.lowers
+	_ = lowers.List(l.file, len(l.sink.opts.Lowers), func(names []view.Name) error {
+		size := 0
+		for _, name := range names {
+			size += listedNameBytes + len(name.Name)
+		}
+		if err := lowers.Reserve(size); err != nil {
+			return err
+		}
+		l.listing = append([]view.Name{}, names...) // not nil, even if empty
+		return nil
+	})
+}
+
+func (l *lowerFile) Names() ([]string, error) {
+	var names []string
+	err := l.sink.lowers.Each(l.file, func(name string, _ *view.File) error {
+		names = append(names, name)
+		return nil
+	})
+	return names, err
+}
+
+func (l *lowerFile) LinkedPaths() ([]string, error) {
+	s := l.sink
+	if s.isFlat() || !l.file.IsLinked() { // Flat links to the file itself
+		return nil, nil
+	}
+	if s.lowerLinks == nil {
+		links, err := s.lowers.FindHardLinks(s.lowerRoot)
+		if err != nil {
+			return nil, err
+		}
+		s.lowerLinks = links
+	}
+	return s.lowerLinks.Of(&l.file.Info)
+}
