@@ -232,6 +232,6 @@ func TestFUSEMapsIDsInEveryLayer(t *testing.T) {
 	assert.Equal(t, f.owner(s.Upper+"/1"), [2]uint32{6, 7})
 	assert.Equal(t, f.owner(s.Upper+"/2"), [2]uint32{3, 4})
 
-	s.UIDMap = []IDMap{{0, 1, 10}, {5, 100, 10}}
+	s.UIDMap = []IDMap{{ContainerID: 0, HostID: 1, Size: 10}, {ContainerID: 5, HostID: 100, Size: 10}}
 	assert.ErrorIs(t, f.fail(s), fs.ErrInvalid)
 }

@@ -68,7 +68,7 @@ func TestIDMapFailures(t *testing.T) {
 		s.Lowers = append(s.Lowers, ramfs)
 		expectFault(f, f.fail(s), ramfs, errors.ErrUnsupported, unix.EINVAL)
 
-		s.UIDMap = []IDMap{{0, 1, 10}, {5, 100, 10}}
+		s.UIDMap = []IDMap{{ContainerID: 0, HostID: 1, Size: 10}, {ContainerID: 5, HostID: 100, Size: 10}}
 		assert.ErrorContains(f, f.fail(s), "uid map")
 	})
 }

@@ -64,8 +64,8 @@ func TestOptionsRoundTrip(t *testing.T) {
 		s.Xino = []XinoMode{XinoDefault, XinoOff, XinoAuto, XinoOn}[random.IntN(4)]
 		for i := range random.Uint32N(3) {
 			s.DataLowers = append(s.DataLowers, newDir())
-			s.UIDMap = append(s.UIDMap, IDMap{i * 10, 1000 + i*10, 10})
-			s.GIDMap = append(s.GIDMap, IDMap{i * 10, 4000000000 + i*10, 5})
+			s.UIDMap = append(s.UIDMap, IDMap{ContainerID: i * 10, HostID: 1000 + i*10, Size: 10})
+			s.GIDMap = append(s.GIDMap, IDMap{ContainerID: i * 10, HostID: 4000000000 + i*10, Size: 5})
 			s.Options = append(s.Options, "uuid=on")
 		}
 		list, err := s.MountOptions()
@@ -87,7 +87,7 @@ func TestMountOptionsHaveNoPageBound(t *testing.T) {
 }
 
 func TestMountOptionsRefuse(t *testing.T) {
-	ids := []IDMap{{0, 1000, 10}}
+	ids := []IDMap{{ContainerID: 0, HostID: 1000, Size: 10}}
 	for want, change := range map[string]func(*Stack){
 		`"/a:b"`:        func(s *Stack) { s.Lowers[0] = "/a:b" },
 		`"/u:b"`:        func(s *Stack) { s.Upper = "/u:b" }, // containerd may make it a lower
@@ -101,8 +101,8 @@ func TestMountOptionsRefuse(t *testing.T) {
 		"FUSEProgram":   func(s *Stack) { s.FUSEProgram = "x" },
 		`"rbind"`:       func(s *Stack) { s.Options = []string{"rbind"} },
 		"uidmap":        func(s *Stack) { s.Options = []string{"uidmap=0:1:1"} },
-		"overlap":       func(s *Stack) { s.UIDMap, s.GIDMap = ids, append(ids, IDMap{10, 1009, 1}) },
-		"highest id":    func(s *Stack) { s.UIDMap, s.GIDMap = ids, []IDMap{{0, 1<<32 - 1, 1}} },
+		"overlap":       func(s *Stack) { s.UIDMap, s.GIDMap = ids, append(ids, IDMap{ContainerID: 10, HostID: 1009, Size: 1}) },
+		"highest id":    func(s *Stack) { s.UIDMap, s.GIDMap = ids, []IDMap{{ContainerID: 0, HostID: 1<<32 - 1, Size: 1}} },
 		"StrictAtime":   func(s *Stack) { s.NoAtime, s.StrictAtime = true, true },
 	} {
 		s := Stack{Lowers: []string{"/a"}, Upper: "/u", Work: "/w"}
@@ -120,7 +120,7 @@ func TestParseOptions(t *testing.T) {
 		// containerd's overlay snapshotter, and podman's mountopt.
 		"uidmap=0:1000:1,1:2000:5 gidmap=0:3000:6 workdir=/w upperdir=/u lowerdir=/b:/a index=off userxattr volatile": {
 			Lowers: []string{"/b", "/a"}, Upper: "/u", Work: "/w", UserXattr: true, Volatile: true,
-			UIDMap: []IDMap{{0, 1000, 1}, {1, 2000, 5}}, GIDMap: []IDMap{{0, 3000, 6}},
+			UIDMap: []IDMap{{ContainerID: 0, HostID: 1000, Size: 1}, {ContainerID: 1, HostID: 2000, Size: 5}}, GIDMap: []IDMap{{ContainerID: 0, HostID: 3000, Size: 6}},
 		},
 		"nodev metacopy=on":                    {NoDev: true, Metacopy: true},
 		"ro nosuid sync rw suid async noexec":  {NoExec: true},

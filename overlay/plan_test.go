@@ -96,7 +96,7 @@ func TestPlanLimits(t *testing.T) {
 }
 
 func TestPlanRefuses(t *testing.T) {
-	ids := []IDMap{{0, 1000, 1}}
+	ids := []IDMap{{ContainerID: 0, HostID: 1000, Size: 1}}
 	for want, change := range map[string]func(*Stack){
 		"no Lowers":             func(s *Stack) { *s = Stack{} },
 		`"" is empty`:           func(s *Stack) { s.Lowers = []string{"/a", ""} },
@@ -162,8 +162,8 @@ func TestKey(t *testing.T) {
 		func(s *Stack) { s.RedirectDir = RedirectFollow },
 		func(s *Stack) { s.Xino = XinoOn },
 		func(s *Stack) { s.Options = []string{"uuid=off"} },
-		func(s *Stack) { s.UIDMap, s.GIDMap = []IDMap{{0, 1, 1}}, []IDMap{{0, 2, 1}} },
-		func(s *Stack) { s.UIDMap, s.GIDMap = []IDMap{{0, 2, 1}}, []IDMap{{0, 1, 1}} },
+		func(s *Stack) { s.UIDMap, s.GIDMap = []IDMap{{ContainerID: 0, HostID: 1, Size: 1}}, []IDMap{{ContainerID: 0, HostID: 2, Size: 1}} },
+		func(s *Stack) { s.UIDMap, s.GIDMap = []IDMap{{ContainerID: 0, HostID: 2, Size: 1}}, []IDMap{{ContainerID: 0, HostID: 1, Size: 1}} },
 		func(s *Stack) { s.FUSEProgram = "fuse-overlayfs" },
 	} {
 		s := base()
@@ -181,7 +181,7 @@ func TestKeyComparesLabelsByMeaning(t *testing.T) {
 }
 
 func TestMissingFeature(t *testing.T) {
-	all := Stack{Volatile: true, UserXattr: true, UIDMap: []IDMap{{0, 1, 1}}, DataLowers: []string{"/d"}}
+	all := Stack{Volatile: true, UserXattr: true, UIDMap: []IDMap{{ContainerID: 0, HostID: 1, Size: 1}}, DataLowers: []string{"/d"}}
 	for v, want := range map[version]string{
 		{4, 19}: "Volatile needs Linux 5.10, and this is 4.19", {5, 10}: "UserXattr", {5, 18}: "UIDMap",
 		{6, 1}: "DataLowers needs", {6, 12}: "without Metacopy",

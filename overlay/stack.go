@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -74,10 +75,9 @@ type Stack struct {
 
 var _ unionmount.Stack = Stack{}
 
-// An IDMap maps Size consecutive user or group ids.
-type IDMap struct {
-	ContainerID, HostID, Size uint32
-}
+// An IDMap has the uint32 fields ContainerID, HostID and Size, and maps Size
+// consecutive user or group ids. It is the same type as whiteout.IDMap.
+type IDMap = record.IDMap
 
 // A RedirectMode is a value of the redirect_dir option.
 type RedirectMode string

@@ -25,7 +25,7 @@ func (f *fixture) expectMismatch(s Stack, what string) {
 func (f *fixture) expectOnly(s Stack) {
 	f.Helper()
 	other, last := f.mkdir("other"), len(s.Lowers)-1
-	ids := []IDMap{{0, 1, 1}}
+	ids := []IDMap{{ContainerID: 0, HostID: 1, Size: 1}}
 	for what, change := range map[string]func(s *Stack){
 		"no top":         func(s *Stack) { s.Lowers = s.Lowers[1:] },
 		"no bottom":      func(s *Stack) { s.Lowers = s.Lowers[:last] },

@@ -31,8 +31,8 @@ func TestInvalidOptions(t *testing.T) {
 	for name, opts := range map[string]whiteout.ApplyOptions{
 		"no format":        {},
 		"base with lowers": {Format: whiteout.AUFS, Base: true, Lowers: []string{dir}},
-		"overlapping ids":  {Format: whiteout.Flat, UIDMap: []whiteout.IDMap{{0, 10, 5}, {9, 14, 5}}},
-		"empty range":      {Format: whiteout.Flat, GIDMap: []whiteout.IDMap{{0, 10, 0}}},
+		"overlapping ids":  {Format: whiteout.Flat, UIDMap: []whiteout.IDMap{{ContainerID: 0, HostID: 10, Size: 5}, {ContainerID: 9, HostID: 14, Size: 5}}},
+		"empty range":      {Format: whiteout.Flat, GIDMap: []whiteout.IDMap{{ContainerID: 0, HostID: 10, Size: 0}}},
 		"negative limit":   {Format: whiteout.Flat, Limits: whiteout.Limits{Entries: -1}},
 		"other digest":     {Format: whiteout.Flat, WantDigest: "md5:00"},
 	} {

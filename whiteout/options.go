@@ -28,11 +28,11 @@ func (l Limits) withDefaults() (*layer.Limits, error) {
 	return &limits, err
 }
 
-// IDMap maps Size consecutive user or group ids. Layers hold container ids, and
-// directories host ids. Maps also apply to the ids in ACLs and capabilities.
-type IDMap struct {
-	ContainerID, HostID, Size uint32
-}
+// An IDMap has the uint32 fields ContainerID, HostID and Size, and maps Size
+// consecutive user or group ids. Layers hold container ids, and directories host
+// ids. Maps also apply to the ids in ACLs and capabilities. It is the same type as
+// overlay.IDMap.
+type IDMap = record.IDMap
 
 type direction bool
 

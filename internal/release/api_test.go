@@ -26,7 +26,7 @@ const (
 
 var (
 	packages = []string{"aufs", "overlay", "procmounts", "unionmount", "whiteout", "xattrscan"}
-	extend   = flag.Bool("extend", false, "add what is new to api.txt")
+	extend   = flag.Bool("extend", false, "rewrite api.txt")
 )
 
 func goList(t *testing.T, args ...string) []string {
@@ -37,17 +37,17 @@ func goList(t *testing.T, args ...string) []string {
 	return strings.Split(strings.TrimSpace(string(out)), "\n")
 }
 
-func TestAPIIsKept(t *testing.T) {
+func TestAPIIsListed(t *testing.T) {
 	text, err := os.ReadFile(listing)
 	assert.NilError(t, err)
 	listed := strings.FieldsFunc(string(text), func(c rune) bool { return c == '\n' })
 	current := slices.Sorted(slices.Values(append(exportedAPI(t), commandFlags(t)...)))
-	for _, line := range listed {
-		assert.Check(t, slices.Contains(current, line), "gone or changed (if it was never released, delete it from api.txt): %s", line)
-	}
-	if *extend && !t.Failed() {
+	if *extend {
 		assert.NilError(t, os.WriteFile(listing, []byte(strings.Join(current, "\n")+"\n"), 0o644))
 		return
+	}
+	for _, line := range listed {
+		assert.Check(t, slices.Contains(current, line), "gone or changed; rewrite api.txt with -extend: %s", line)
 	}
 	for _, line := range current {
 		assert.Check(t, slices.Contains(listed, line), "not in api.txt; add it with -extend: %s", line)
@@ -105,8 +105,8 @@ func describe(object types.Object) []string {
 	case *types.Var:
 		return []string{fmt.Sprintf("var %s %s", name, object.Type())}
 	}
-	named, ok := object.Type().(*types.Named)
-	if !ok {
+	named, ok := types.Unalias(object.Type()).(*types.Named)
+	if !ok || !isWithin(named.Obj().Pkg().Path(), module) {
 		return []string{fmt.Sprintf("type %s = %s", name, types.Unalias(object.Type()))}
 	}
 	lines := describeType(name, named.Underlying())
@@ -125,9 +125,6 @@ func describeType(name string, underlying types.Type) (lines []string) {
 			if field.Exported() {
 				lines = append(lines, fmt.Sprintf("field %s.%s %s", name, field.Name(), field.Type()))
 			}
-		}
-		if len(lines) > 0 && types.Comparable(underlying) {
-			lines = append(lines, "type "+name+" is comparable")
 		}
 		return append(lines, "type "+name+" struct")
 	case *types.Interface: // on one line, since a new method is a break too

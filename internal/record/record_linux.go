@@ -1,0 +1,186 @@
+package record
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/dirfd"
+)
+
+const (
+	// maxSize is that of the largest xattr, and more than any id map needs.
+	maxSize = 64 << 10
+	// smallSize fits wherever xattrs do, so that ENOSPC then means a full disk.
+	smallSize = 512
+	fileMode  = 0o644
+	// newFile is the record's file while it is written. It is hidden like File.
+	newFile = File + ".new"
+)
+
+// ReadPath returns the record of a directory, or the zero Record if it has none. It
+// returns ErrUnfinished beside an unfinished one. Its errors name the directory.
+func ReadPath(dir string) (Record, error) {
+	r, err := Read(dirfd.Inode{FD: unix.AT_FDCWD, Name: dir + "/."})
+	if err != nil {
+		return r, fmt.Errorf("%s: %w", dir, err)
+	}
+	return r, nil
+}
+
+// Read is ReadPath for an inode.
+func Read(dir dirfd.Inode) (Record, error) {
+	r, err := find(dir)
+	if err == nil && r.Unfinished {
+		err = ErrUnfinished
+	}
+	return r, err
+}
+
+// find asks first the place that no container can write to. Of the other two, a
+// container can write the one that its mount does not hide, which misleads only
+// about its own upper.
+func find(dir dirfd.Inode) (Record, error) {
+	r, err := readXattr(dir, TrustedXattr)
+	if err != nil || r.Exists() {
+		return r, err
+	}
+	inFile, fileErr := readFile(dir)
+	if inFile.Exists() && !inFile.Unfinished {
+		return inFile, nil
+	}
+	r, err = readXattr(dir, UserXattr)
+	if err != nil || r.Exists() {
+		return r, err
+	}
+	return inFile, fileErr
+}
+
+func readXattr(dir dirfd.Inode, name string) (Record, error) {
+	text, err := dir.Xattr(name)
+	if errors.Is(err, unix.ENODATA) || errors.Is(err, unix.ENOTSUP) {
+		return Record{}, nil
+	}
+	if err != nil {
+		return Record{}, fmt.Errorf("reading the layer's record: %w", err)
+	}
+	return Parse(text)
+}
+
+func readFile(dir dirfd.Inode) (Record, error) {
+	name := File
+	if dir.Name != "" {
+		name = dir.Name + "/" + File // not cleaned: ".." may follow a symlink
+	}
+	st, err := dirfd.Inode{FD: dir.FD, Name: name}.Stat()
+	switch {
+	case errors.Is(err, unix.ENOENT):
+		return Record{}, nil
+	case err != nil:
+		return Record{}, fmt.Errorf("reading the layer's record: %w", err)
+	case st.Mode&unix.S_IFMT != unix.S_IFREG: // opening a device could do anything
+		return Record{}, nil
+	case st.Size == 0:
+		return Record{Format: AUFS, Unfinished: true}, nil
+	}
+	fd, err := dirfd.OpenQuietly(dir.FD, name, 0)
+	if err != nil {
+		return Record{}, fmt.Errorf("reading the layer's record: %w", err)
+	}
+	file := os.NewFile(uintptr(fd), File)
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, maxSize))
+	if err != nil {
+		return Record{}, err
+	}
+	return Parse(string(text))
+}
+
+// InFile reports whether the record's place is File and not an xattr.
+func (r Record) InFile() bool { return r.Format == AUFS || r.Own&FUSE != 0 }
+
+// Write gives an open directory the record, in place of any that it has. A kill leaves
+// the old one or the new. Where the filesystem or the caller cannot store it, the
+// directory goes without one, which is no error.
+func Write(dir int, r Record) error {
+	var err error
+	if r.InFile() {
+		err = writeFile(dir, r)
+	} else {
+		err = writeXattr(dir, r)
+	}
+	if err != nil {
+		return fmt.Errorf("writing the layer's record: %w", err)
+	}
+	return nil
+}
+
+func writeXattr(dir int, r Record) error {
+	inode, name, text := dirfd.Inode{FD: dir}, TrustedXattr, r.String()
+	if r.Format == OverlayUser {
+		name = UserXattr
+	}
+	err := inode.SetXattr(name, text)
+	switch {
+	case errors.Is(err, unix.ENOTSUP), errors.Is(err, unix.EPERM):
+		return nil
+	case len(text) > smallSize && (errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.E2BIG) || errors.Is(err, unix.ERANGE)):
+		return inode.RemoveXattr(name)
+	}
+	return err
+}
+
+// writeFile stores an unfinished record as an empty file, which is also what a power
+// cut leaves of one whose layer was not flushed.
+func writeFile(dir int, r Record) error {
+	if r.Unfinished {
+		fd, err := dirfd.Open(dir, File, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC, fileMode)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		return dirfd.Inode{FD: fd}.Chmod(fileMode) // whatever the umask
+	}
+	fd, err := dirfd.Open(dir, File, unix.O_WRONLY|unix.O_NONBLOCK, 0)
+	if errors.Is(err, unix.ENOENT) {
+		return addFile(dir, r)
+	}
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return dirfd.WriteAt(fd, []byte(r.String()), 0)
+}
+
+// addFile records a directory that is in use already, and so must never seem
+// unfinished. It keeps the directory's time, which a commit would show.
+func addFile(dir int, r Record) error {
+	inode := dirfd.Inode{FD: dir}
+	st, err := inode.Stat()
+	if err != nil {
+		return err
+	}
+	fd, err := dirfd.Open(dir, newFile, unix.O_WRONLY|unix.O_CREAT|unix.O_TRUNC|unix.O_DSYNC, fileMode)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	if err := dirfd.WriteAt(fd, []byte(r.String()), 0); err != nil {
+		return errors.Join(err, unix.Unlinkat(dir, newFile, 0))
+	}
+	if err := unix.Renameat(dir, newFile, dir, File); err != nil {
+		return os.NewSyscallError("renameat", err)
+	}
+	for _, name := range []string{TrustedXattr, UserXattr} {
+		if _, err := inode.Xattr(name); err != nil {
+			continue
+		}
+		if err := inode.RemoveXattr(name); err != nil {
+			return err
+		}
+	}
+	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(dir, ".", []unix.Timespec{st.Atim, st.Mtim}, 0))
+}
