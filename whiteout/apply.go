@@ -5,6 +5,8 @@ import (
 	"io"
 
 	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/layer"
 )
 
 // ApplyOptions configure Apply. Only Format must be set.
@@ -99,10 +101,10 @@ type ApplyResult struct {
 // Irregularity is something that a sound layer would not have, but that container
 // runtimes tolerate: ".." above the root, a root that is no directory, an entry
 // under a whiteout, a negative owner, an unusable text ACL, or data after the end.
-type Irregularity struct {
-	Path string // relative to the layer's root, which is "."
-	Err  error  // what Strict fails with
-}
+//
+// Its Path is relative to the layer's root, which is ".", and its Err is what Strict
+// fails with.
+type Irregularity = layer.Irregularity
 
 // LossKind is a set of things that a directory may be unable to hold.
 type LossKind uint

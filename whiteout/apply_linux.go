@@ -34,7 +34,7 @@ func apply(ctx context.Context, dir string, input io.Reader, opts ApplyOptions) 
 		opts.Lowers, opts.Base = []string{dir}, false
 	}
 	ids, idErr := newIDMap(opts.UIDMap, opts.GIDMap, toHost)
-	limits, limitErr := opts.Limits.withDefaults()
+	limits, limitErr := layer.WithDefaults(opts.Limits)
 	if err := cmp.Or(opts.check(), idErr, limitErr, ctx.Err()); err != nil {
 		return ApplyResult{}, err
 	}
@@ -88,9 +88,7 @@ func (a *application) fill(root int, existed bool) error {
 	for _, loss := range finished.Losses {
 		result.Losses = append(result.Losses, Loss{LossKind(loss.Kind), loss.Path, loss.Xattr, loss.Err})
 	}
-	for _, irregularity := range a.irregular.List {
-		result.Irregularities = append(result.Irregularities, Irregularity(irregularity))
-	}
+	result.Irregularities = a.irregular.List
 	return nil
 }
 

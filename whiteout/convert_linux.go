@@ -15,7 +15,7 @@ import (
 )
 
 func convert(ctx context.Context, dir, source string, opts ConvertOptions) error {
-	limits, err := opts.Limits.withDefaults()
+	limits, err := layer.WithDefaults(opts.Limits)
 	if err := cmp.Or(opts.From.checkLayered(), opts.To.checkLayered(), checkBelow(opts.Lowers, opts.Base), checkOutside(dir, source), err); err != nil {
 		return err
 	}

@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"bytes"
 	"compress/gzip"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -84,7 +83,7 @@ func TestIrregularLayersScan(t *testing.T) {
 		report, err := xattrscan.Scan(t.Context(), bytes.NewReader(test.layer), xattrscan.Options{})
 		assert.NilError(t, err, test.name)
 		assert.Equal(t, report.IrregularCount, int64(1), test.name)
-		assert.Assert(t, strings.HasPrefix(report.Irregularities, fmt.Sprintf("%q: ", test.path)), report.Irregularities)
+		assert.Equal(t, report.Irregularities[0].Path, test.path)
 		_, err = xattrscan.Scan(t.Context(), bytes.NewReader(test.layer), xattrscan.Options{Strict: true})
 		assert.ErrorIs(t, err, test.strictErr, test.name)
 	}

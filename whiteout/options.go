@@ -10,23 +10,18 @@ import (
 	"github.com/unionkit/unionkit/internal/record"
 )
 
-// Limits bound what a layer may ask for. A zero field means the default, which
-// is given beside it.
-type Limits struct {
-	PathBytes   int64 // of a name or link target; 16 KiB
-	PathDepth   int64 // components of a name; 2048
-	Entries     int64 // implied directories included; 4 Mi
-	HeaderBytes int64 // of one extended header or sparse map; 4 MiB
-	XattrBytes  int64 // of one entry's xattrs; 1 MiB
-	TotalBytes  int64 // of the uncompressed tar, with the holes of sparse files; 1 TiB
-	IndexBytes  int64 // of memory for names and directories' attributes, and as much for losses; 1 GiB
-	ZstdWindow  int64 // 512 MiB
-}
-
-func (l Limits) withDefaults() (*layer.Limits, error) {
-	limits, err := layer.Limits(l).WithDefaults()
-	return &limits, err
-}
+// Limits bound what a layer may ask for. Past one comes ErrLimit, which names it. It
+// is the same type as xattrscan.Limits. Each field is an int64, and zero means its default:
+//
+//	PathBytes    16 KiB   of a name or link target
+//	PathDepth    2048     components of a name, symlinks followed
+//	Entries      4 Mi     implied directories included
+//	HeaderBytes  4 MiB    of one extended header or sparse map
+//	XattrBytes   1 MiB    of one entry's xattrs
+//	TotalBytes   1 TiB    of the uncompressed tar, with the holes of sparse files
+//	IndexBytes   1 GiB    of memory that one call keeps, about 200 bytes an entry
+//	ZstdWindow   512 MiB  the decoder takes up to twice what a frame asks for
+type Limits = layer.Limits
 
 // An IDMap has the uint32 fields ContainerID, HostID and Size, and maps Size
 // consecutive user or group ids. Layers hold container ids, and directories host

@@ -36,7 +36,7 @@ type pipeline struct {
 // newPipeline checks the options that do not concern the source.
 func newPipeline(opts *DiffOptions) (*pipeline, error) {
 	ids, idErr := newIDMap(opts.UIDMap, opts.GIDMap, toContainer)
-	limits, limitErr := opts.Limits.withDefaults()
+	limits, limitErr := layer.WithDefaults(opts.Limits)
 	return &pipeline{opts: opts, limits: limits, ids: ids, ownLayers: 1}, cmp.Or(idErr, limitErr)
 }
 

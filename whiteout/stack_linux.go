@@ -15,7 +15,7 @@ import (
 )
 
 func openStack(layers []string, opts StackOptions) (openedStack, error) {
-	limits, err := opts.Limits.withDefaults()
+	limits, err := layer.WithDefaults(opts.Limits)
 	if err := cmp.Or(checkStack(opts.Format, layers, opts.DataLowers), err); err != nil {
 		return nil, err
 	}

@@ -34,18 +34,13 @@ type Options struct {
 	Limits Limits
 }
 
-// Limits bound what a layer may ask of the scanner. A zero field means its
-// default. They are the same as package whiteout's, and convert to them.
-type Limits struct {
-	PathBytes   int64 // of a name or link target; 16 KiB
-	PathDepth   int64 // components of a name; 2048
-	Entries     int64 // implied directories included; 4 Mi
-	HeaderBytes int64 // of one extended header or sparse map; 4 MiB
-	XattrBytes  int64 // of one entry's xattrs; 1 MiB
-	TotalBytes  int64 // of the uncompressed tar, with the holes of sparse files; 1 TiB
-	IndexBytes  int64 // of memory for remembering names; 1 GiB
-	ZstdWindow  int64 // 512 MiB
-}
+// Limits bound what a layer may ask of the scanner. It is the same type as
+// whiteout.Limits, which lists the fields and their defaults.
+type Limits = layer.Limits
+
+// An Irregularity has the fields Path and Err. It is the same type as
+// whiteout.Irregularity.
+type Irregularity = layer.Irregularity
 
 // Report is what a scan found. Paths are relative to the layer's root, which
 // is ".".
@@ -61,11 +56,10 @@ type Report struct {
 	// The first entry with xattrs, opaque directory and deleted name.
 	XattrsPath, OpaquePath, WhiteoutsPath string
 
-	// IrregularCount is how many things Strict would have refused. Irregularities
-	// has a line for each, up to about 1 MiB: the quoted path, a colon and the
-	// cause. It is text so that reports can be compared with ==.
+	// Irregularities are what Strict would have refused, in the layer's order. The
+	// list stops at 1 MiB; IrregularCount goes on.
+	Irregularities []Irregularity
 	IrregularCount int64
-	Irregularities string
 
 	// Complete says that the whole layer was seen, and was sound.
 	Complete bool

@@ -37,11 +37,11 @@ func scan(t *testing.T, layer []byte, opts xattrscan.Options) (xattrscan.Report,
 	report, err := xattrscan.Scan(t.Context(), bytes.NewReader(layer), opts)
 	for _, input := range []io.Reader{file, unseekable{bytes.NewReader(layer)}} {
 		other, otherErr := xattrscan.Scan(t.Context(), input, opts)
-		assert.Equal(t, other, report)
+		assert.Equal(t, fmt.Sprint(other), fmt.Sprint(report))
 		assert.Equal(t, fmt.Sprint(otherErr), fmt.Sprint(err))
 	}
 	if err != nil {
-		assert.Equal(t, report, xattrscan.Report{})
+		assert.DeepEqual(t, report, xattrscan.Report{})
 	}
 	return report, err
 }
@@ -90,7 +90,7 @@ func TestFindings(t *testing.T) {
 		layer := layertest.Tar(t, strings.Split(entries, ", ")...)
 		report, err := scan(t, layer, xattrscan.Options{})
 		assert.NilError(t, err)
-		assert.Equal(t, report, want, entries)
+		assert.DeepEqual(t, report, want)
 	}
 }
 
@@ -132,7 +132,7 @@ func TestHeadersGiveTheSameReport(t *testing.T) {
 		layer := layertest.Tar(t, layertest.RandomEntries(rand.New(rand.NewPCG(seed, 0)), true)...)
 		want, wantErr := scan(t, layer, xattrscan.Options{})
 		report, err := feed(t, layer)
-		assert.Equal(t, report, want)
+		assert.DeepEqual(t, report, want)
 		assert.Equal(t, fmt.Sprint(err), fmt.Sprint(wantErr))
 	}
 }
@@ -148,7 +148,7 @@ func TestScannerReadsBuiltHeaders(t *testing.T) {
 	assert.ErrorIs(t, scanner.Add(&tar.Header{Name: "g"}), xattrscan.ErrDamaged)
 	report, err = scanner.Finish()
 	assert.ErrorIs(t, err, xattrscan.ErrDamaged)
-	assert.Equal(t, report, xattrscan.Report{})
+	assert.DeepEqual(t, report, xattrscan.Report{})
 	assert.Assert(t, !report.CanDisableXattrs())
 }
 
@@ -182,7 +182,7 @@ func TestStopEarly(t *testing.T) {
 	layer := layertest.Tar(t, ".wh.a", "b x:user.k=v", "c size=9000")
 	report, err := scan(t, layer[:len(layer)-5000], xattrscan.Options{StopEarly: true})
 	assert.NilError(t, err)
-	assert.Equal(t, report, xattrscan.Report{Xattrs: true, XattrsPath: "b", Whiteouts: true, WhiteoutsPath: "a"})
+	assert.DeepEqual(t, report, xattrscan.Report{Xattrs: true, XattrsPath: "b", Whiteouts: true, WhiteoutsPath: "a"})
 
 	report, err = scan(t, layertest.Tar(t, ".wh.a", "b"), xattrscan.Options{StopEarly: true})
 	assert.NilError(t, err)

@@ -5,8 +5,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"strings"
 
 	pkgerrors "github.com/pkg/errors"
 
@@ -27,7 +25,7 @@ type Scanner struct {
 
 // NewScanner returns a Scanner with the limits and the strictness of opts.
 func NewScanner(opts Options) *Scanner {
-	return &Scanner{limits: layer.Limits(opts.Limits), irregular: layer.Irregularities{Strict: opts.Strict}}
+	return &Scanner{limits: opts.Limits, irregular: layer.Irregularities{Strict: opts.Strict}}
 }
 
 // Add takes the layer's next header. After an error, every call returns it.
@@ -50,12 +48,8 @@ func (s *Scanner) Finish() (Report, error) {
 }
 
 func (s *Scanner) findings() Report {
-	var lines strings.Builder
-	for _, irregularity := range s.irregular.List {
-		fmt.Fprintf(&lines, "%q: %v\n", irregularity.Path, irregularity.Err)
-	}
 	report := s.report
-	report.IrregularCount, report.Irregularities = s.irregular.Count, lines.String()
+	report.IrregularCount, report.Irregularities = s.irregular.Count, s.irregular.List
 	return report
 }
 
@@ -63,11 +57,11 @@ func (s *Scanner) prepare() error {
 	if s.tree != nil {
 		return nil
 	}
-	limits, err := s.limits.WithDefaults()
+	limits, err := layer.WithDefaults(s.limits)
 	if err != nil {
 		return err
 	}
-	s.limits = limits
+	s.limits = *limits
 	// With no lowers to look in and no Finish, the tree has nothing to cancel.
 	s.tree = tree.New(context.Background(), tree.Discard{}, tree.Options{
 		LowersUnknown: true, Budget: &layer.Budget{Limits: &s.limits}, Irregular: &s.irregular,

@@ -171,7 +171,7 @@ func TestLargeZstdWindowOfASmallLayer(t *testing.T) {
 	_, err := readLayer(bytes.NewReader(frame))
 	assert.ErrorIs(t, err, layer.ErrLimit)
 
-	limits, err := layer.Limits{}.WithDefaults()
+	limits, err := layer.WithDefaults(layer.Limits{})
 	assert.NilError(t, err)
 	allocated := allocatedBy(func() {
 		r, err := NewReader(bytes.NewReader(frame), limits.ZstdWindow)

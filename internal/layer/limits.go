@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// Limits has the fields of whiteout.Limits and xattrscan.Limits, which are
-// converted to it and document them.
+// Limits bound what a layer may ask for. It has no methods, since the public packages
+// export it by an alias, where its fields are documented.
 type Limits struct {
 	PathBytes   int64
 	PathDepth   int64
@@ -20,12 +20,12 @@ type Limits struct {
 	ZstdWindow  int64
 }
 
-// WithDefaults fills in the fields that are zero.
-func (l Limits) WithDefaults() (Limits, error) {
+// WithDefaults fills in the limits that are zero.
+func WithDefaults(l Limits) (*Limits, error) {
 	if min(l.PathBytes, l.PathDepth, l.Entries, l.HeaderBytes, l.XattrBytes, l.TotalBytes, l.IndexBytes, l.ZstdWindow) < 0 {
-		return Limits{}, fmt.Errorf("%w: a limit is negative", fs.ErrInvalid)
+		return nil, fmt.Errorf("%w: a limit is negative", fs.ErrInvalid)
 	}
-	return Limits{
+	return &Limits{
 		PathBytes:   cmp.Or(l.PathBytes, 16<<10),
 		PathDepth:   cmp.Or(l.PathDepth, 2048),
 		Entries:     cmp.Or(l.Entries, 4<<20),
@@ -39,12 +39,12 @@ func (l Limits) WithDefaults() (Limits, error) {
 
 // DefaultLimits is for a caller who has no limits of its own.
 func DefaultLimits() *Limits {
-	limits, _ := Limits{}.WithDefaults() // which refuses only negative ones
-	return &limits
+	limits, _ := WithDefaults(Limits{}) // which refuses only negative ones
+	return limits
 }
 
 // CheckPath refuses a clean path that is too long or too deep.
-func (l *Limits) CheckPath(path string) error {
+func CheckPath(path string, l *Limits) error {
 	if int64(len(path)) > l.PathBytes {
 		return OverLimit("PathBytes", l.PathBytes)
 	}

@@ -38,7 +38,7 @@ func (l *Limiter) Add(e *layer.Entry) error {
 	case int64(layer.XattrBytes(e.Xattrs)) > limits.XattrBytes:
 		return layer.OverLimit("XattrBytes", limits.XattrBytes)
 	}
-	if err := limits.CheckPath(layer.TarName(e.Kind, e.Path)); err != nil {
+	if err := layer.CheckPath(layer.TarName(e.Kind, e.Path), limits); err != nil {
 		return err
 	}
 	if err := l.addImplied(directoryOf(e)); err != nil {

@@ -73,7 +73,7 @@ func (s Stack) findLinkedNames(top int, root, lowerRoot *view.File) (map[string]
 	linkCounts := map[layer.Inode]uint64{}
 	pass := &squasher{view: s.View, top: top, hasLowers: true, addDeletion: func(layer.Kind, string) error { return nil }}
 	pass.add = func(path string, file *view.File, _ bool, addContents func() error) error {
-		if err := s.Limits.CheckPath(path); err != nil {
+		if err := layer.CheckPath(path, s.Limits); err != nil {
 			return layer.EntryError(path, err)
 		}
 		if file.IsDir() {

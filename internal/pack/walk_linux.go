@@ -68,7 +68,7 @@ func (o *output) addDeletion(kind layer.Kind, path string) error {
 
 func (o *output) checkPath(path string) error {
 	_, name := layer.Split(path)
-	return layer.EntryError(path, cmp.Or(layer.CheckUnreserved(name), o.Limits.CheckPath(path)))
+	return layer.EntryError(path, cmp.Or(layer.CheckUnreserved(name), layer.CheckPath(path, o.Limits)))
 }
 
 // Flatten sends all that the stack shows.

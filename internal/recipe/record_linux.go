@@ -77,7 +77,7 @@ func (r *Recorder) ExpectFile(path func() string, e *layer.Entry) error {
 	}
 	// Through symlinks, a short name can stand for a path of any length.
 	stored := path()
-	if err := r.budget.Limits.CheckPath(stored); err != nil {
+	if err := layer.CheckPath(stored, r.budget.Limits); err != nil {
 		return err
 	}
 	r.files++

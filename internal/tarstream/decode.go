@@ -51,7 +51,7 @@ func (d Decoder) decodeName(e *layer.Entry, name string) error {
 	path, isPlain := layer.TrimPlain(name)
 	if isPlain {
 		e.Path = path
-		return d.Limits.CheckPath(path)
+		return layer.CheckPath(path, d.Limits)
 	}
 	path, err := layer.Clean(name)
 	if errors.Is(err, layer.ErrAboveRoot) {
@@ -60,7 +60,7 @@ func (d Decoder) decodeName(e *layer.Entry, name string) error {
 	if err != nil {
 		return err
 	}
-	if err := d.Limits.CheckPath(path); err != nil {
+	if err := layer.CheckPath(path, d.Limits); err != nil {
 		return err
 	}
 	e.Kind, e.Path, err = layer.Classify(path)
@@ -79,7 +79,7 @@ func (d Decoder) decodeLinkTarget(e *layer.Entry, name string) error {
 		return err
 	}
 	e.Link = target
-	return d.Limits.CheckPath(target)
+	return layer.CheckPath(target, d.Limits)
 }
 
 func (d Decoder) decodeXattrs(e *layer.Entry, h *Header) error {

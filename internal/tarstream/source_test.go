@@ -16,9 +16,9 @@ import (
 )
 
 func newDecoder(t *testing.T) Decoder {
-	limits, err := layer.Limits{}.WithDefaults()
+	limits, err := layer.WithDefaults(layer.Limits{})
 	assert.NilError(t, err)
-	return Decoder{Limits: &limits, Irregular: &layer.Irregularities{Strict: true}}
+	return Decoder{Limits: limits, Irregular: &layer.Irregularities{Strict: true}}
 }
 
 func TestEntriesKnowWhereTheirDataLay(t *testing.T) {

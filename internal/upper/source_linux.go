@@ -165,7 +165,7 @@ func (s *Source) checkPath(path string) error {
 	if err := s.ctx.Err(); err != nil {
 		return err
 	}
-	return s.opts.Limits.CheckPath(path)
+	return layer.CheckPath(path, s.opts.Limits)
 }
 
 // walkEntry sends an entry of parent, and for a directory all that is in it.

@@ -164,7 +164,7 @@ func (f *FS) resolve(name string, last lastSymlink) (*File, error) {
 	if !fs.ValidPath(strings.ToValidUTF8(name, "_")) {
 		return nil, fs.ErrInvalid
 	}
-	if err := f.limits.CheckPath(name); err != nil {
+	if err := layer.CheckPath(name, f.limits); err != nil {
 		return nil, err
 	}
 	trail := []*File{f.root} // from the root to the current file

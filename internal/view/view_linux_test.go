@@ -117,7 +117,7 @@ func TestNestedRedirectsAreResolvedOnceAndConcurrently(t *testing.T) {
 }
 
 func TestMemoryIsBounded(t *testing.T) {
-	limits, err := layer.Limits{IndexBytes: 5000}.WithDefaults()
+	limits, err := layer.WithDefaults(layer.Limits{IndexBytes: 5000})
 	assert.NilError(t, err)
 	layers := makeLayers(t, "f")
 	for i := range 50 {
@@ -125,7 +125,7 @@ func TestMemoryIsBounded(t *testing.T) {
 		assert.NilError(t, os.MkdirAll(dir, 0o755))
 		assert.NilError(t, os.Link(layers[0]+"/f", fmt.Sprint(dir, "/", i)))
 	}
-	stack, root := open(t.Context(), t, view.Options{Layers: layers, Limits: &limits})
+	stack, root := open(t.Context(), t, view.Options{Layers: layers, Limits: limits})
 	for range 10 { // a listing's memory is given back
 		assert.Equal(t, len(names(t, stack, root, "0")), 10)
 	}
