@@ -89,19 +89,6 @@ func (b *block) isSTAR() bool  { return b.isUSTAR() && string(b[508:]) == "tar\x
 func (b *block) isGNU() bool   { return string(b.magic()) == magicGNU }
 func (b *block) isZero() bool  { return *b == block{} }
 
-// Guess says, without checking anything, how many bytes probably lie between the
-// header at the start of p and the next, and whether they extend the header. It
-// returns a negative length where the archive seems to end.
-func Guess(p []byte) (length int64, extends bool) {
-	b := (*block)(p)
-	size, ok := layer.ParseOctal(b.size())
-	if !ok || b.checksum()[0] == 0 {
-		return -1, false
-	}
-	kind := *b.kind()
-	return size + Padding(size), kind == typePAX || kind == typeLongName || kind == typeLongLink
-}
-
 func cString(field []byte) []byte {
 	end := bytes.IndexByte(field, 0)
 	if end < 0 {

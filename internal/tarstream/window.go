@@ -14,13 +14,12 @@ const windowSize = 16 << 10
 
 // Window reads a plain tar and seeks past what is skipped.
 type Window struct {
-	ctx        context.Context
-	file       io.ReaderAt
-	buffer     []byte
-	unread     []byte
-	position   int64 // of the first byte after unread
-	end        int64
-	prefetcher *prefetcher // nil unless the tar is a large file
+	ctx      context.Context
+	file     io.ReaderAt
+	buffer   []byte
+	unread   []byte
+	position int64 // of the first byte after unread
+	end      int64
 	// Size is the length of the tar.
 	Size int64
 }
@@ -53,9 +52,6 @@ func NewWindow(ctx context.Context, source io.Reader) (*Window, error) {
 		_, err = file.Seek(start, io.SeekStart)
 		return nil, err
 	}
-	if isOSFile && w.Size >= minPrefetchSize {
-		w.prefetcher = startPrefetcher(ctx, osFile, start, end)
-	}
 	return w, nil
 }
 
@@ -63,12 +59,8 @@ func newWindow(ctx context.Context, file io.ReaderAt, start, end int64) *Window 
 	return &Window{ctx: ctx, file: file, buffer: make([]byte, windowSize), position: start, end: end, Size: end - start}
 }
 
-// Close ends the reading.
-func (w *Window) Close() {
-	if w.prefetcher != nil {
-		w.prefetcher.stop()
-	}
-}
+// Close does nothing, since a Window reads only when it is asked to.
+func (w *Window) Close() {}
 
 func (w *Window) slide() error {
 	if err := w.ctx.Err(); err != nil {
@@ -76,13 +68,6 @@ func (w *Window) slide() error {
 	}
 	if w.position >= w.end {
 		return io.EOF
-	}
-	if w.prefetcher != nil {
-		w.unread = w.prefetcher.at(w.position)
-		if len(w.unread) > 0 {
-			w.position += int64(len(w.unread))
-			return nil
-		}
 	}
 	wanted := w.buffer[:min(windowSize, w.end-w.position)]
 	n, err := w.file.ReadAt(wanted, w.position)
