@@ -3,8 +3,6 @@ package overlay
 import (
 	"bytes"
 	"context"
-	"crypto/sha256"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -19,20 +17,16 @@ import (
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mountsys"
-	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
-// There are two ways to start fuse-overlayfs. Where it is built on libfuse, we
-// make the mount and hand it the connection, so the source, the label and the
-// flags are ours to choose. Other builds take only a mount point, and ignore
-// options for all of those. They mount on a private staging mount, where nobody
-// sees the result until it has its flags and is bound to the target.
+// We make the mount and hand fuse-overlayfs the connection, so that the source, the
+// label and the flags are ours to choose.
+
+const fuseType = "fuse." + fuseProgram
 
 // fuseFiller, in Work, is the empty lower of a stack that has none.
 const fuseFiller = "/empty"
-
-var errNotServed = errors.New("FUSEProgram did not serve the connection that it was given")
 
 func (m *mounter) mountFUSE(ctx context.Context) error {
 	program, err := exec.LookPath(m.stack.FUSEProgram)
@@ -43,16 +37,9 @@ func (m *mounter) mountFUSE(ctx context.Context) error {
 		return err
 	}
 	if lacksLibfuse(ctx, program) {
-		return m.letProgramMount(ctx, program)
+		return unsupported("FUSEProgram must be a fuse-overlayfs that is built on libfuse, as version 1 is", errors.ErrUnsupported)
 	}
-	firstErr := m.handOverConnection(ctx, program)
-	if !errors.Is(firstErr, errNotServed) {
-		return firstErr
-	}
-	if err := m.letProgramMount(ctx, program); err != nil {
-		return fmt.Errorf("%w; given a mount point: %w", firstErr, err)
-	}
-	return nil
+	return m.handOverConnection(ctx, program)
 }
 
 // lacksLibfuse reports whether program gives a version of its own and none of
@@ -65,7 +52,6 @@ func lacksLibfuse(ctx context.Context, program string) bool {
 	return bytes.Contains(said, []byte("fuse-overlayfs: version")) && !bytes.Contains(said, []byte("FUSE library version"))
 }
 
-// handOverConnection returns errNotServed only if it is safe to try the other way.
 func (m *mounter) handOverConnection(ctx context.Context, program string) error {
 	cmd := exec.CommandContext(ctx, program)
 	defer func() { closeAll(cmd.ExtraFiles) }()
@@ -93,10 +79,7 @@ func (m *mounter) handOverConnection(ctx context.Context, program string) error 
 	if err == nil {
 		return nil
 	}
-	if finalErr := errors.Join(ctx.Err(), m.unmount()); finalErr != nil {
-		return errors.Join(err, finalErr)
-	}
-	return withCause(errNotServed, err)
+	return errors.Join(err, ctx.Err(), m.unmount())
 }
 
 func (m *mounter) mountConnection(device int) error {
@@ -111,36 +94,9 @@ func (m *mounter) mountConnection(device int) error {
 	}
 	// The daemon would not tell Verify of a deleted layer, so the source is taken
 	// again now that it includes the directories' identities.
-	call := unionmount.Call{Source: m.spec.source(), Target: m.target, FSType: "fuse." + fuseProgram, Flags: m.fuseFlags(), Data: data.String()}
+	call := unionmount.Call{Source: m.spec.source(), Target: m.target, FSType: fuseType, Data: data.String()}
+	call.Flags = m.flags | flagNoAtime // as fuse-overlayfs does; the kernel lets strictatime override it
 	return call.Do()
-}
-
-// fuseFlags adds noatime, as fuse-overlayfs does. The kernel lets strictatime override that.
-func (m *mounter) fuseFlags() uintptr { return m.flags | flagNoAtime }
-
-func (m *mounter) letProgramMount(ctx context.Context, program string) error {
-	staging, err := m.newStagingMount()
-	if err != nil {
-		return err
-	}
-	defer removeStagingMount(staging)
-	mountPoint := staging + "/mount"
-	if err := os.Mkdir(mountPoint, 0o700); err != nil {
-		return err
-	}
-	cmd := exec.CommandContext(ctx, program)
-	defer func() { closeAll(cmd.ExtraFiles) }()
-	if err := m.addFUSEOptions(cmd); err != nil {
-		return err
-	}
-	cmd.Args = append(cmd.Args, mountPoint)
-	if err := startDaemon(cmd); err != nil {
-		return errors.Join(err, ctx.Err())
-	}
-	if err := m.finishStaged(mountPoint, cmd.ExtraFiles[0]); err != nil {
-		return err
-	}
-	return unix.Mount(mountPoint, m.target, "", unix.MS_BIND, "")
 }
 
 // checkFUSE makes the checks that the kernel's overlayfs makes and fuse-overlayfs
@@ -182,7 +138,7 @@ func (m *mounter) realPath(dir directory) (string, error) {
 }
 
 // addFUSEOptions names every directory by a descriptor that cmd inherits, so that
-// no path can be taken for an option. The top directory is cmd.ExtraFiles[0].
+// no path can be taken for an option.
 func (m *mounter) addFUSEOptions(cmd *exec.Cmd) error {
 	dirs := m.dirs
 	if len(m.lowers()) == 0 {
@@ -237,53 +193,6 @@ func startDaemon(cmd *exec.Cmd) error {
 		return fmt.Errorf("%s said %q: %w", cmd.Path, bytes.TrimSpace(stderr.Bytes()), err)
 	}
 	return nil
-}
-
-// finishStaged gives the program's own mount its flags and its lock. top is the
-// stack's top directory, in the open file that the daemon shares.
-func (m *mounter) finishStaged(mountPoint string, top *os.File) error {
-	info, err := procmounts.Lookup(mountPoint)
-	if errors.Is(err, procmounts.ErrNotMounted) {
-		return errors.New("it ended without mounting anything")
-	}
-	if err != nil {
-		return err
-	}
-	if m.stack.Label != "" || m.stack.Sync || m.stack.DirSync {
-		return unsupported("Label, Sync and DirSync need a fuse-overlayfs that is built on libfuse", ErrDowngraded)
-	}
-	if err := unix.Mount("", mountPoint, "", unix.MS_REMOUNT|unix.MS_BIND|m.fuseFlags(), ""); err != nil {
-		return wrap(err, "set the mount flags")
-	}
-	lock := m.fuseLock(info, unix.F_RDLCK)
-	if err := unix.FcntlFlock(top.Fd(), unix.F_OFD_SETLK, &lock); err != nil {
-		return wrap(err, "lock the top directory")
-	}
-	return checkServed(mountPoint)
-}
-
-// fuseLock describes the record of a mount whose source could not be set: a lock
-// on one byte of the top directory, at an offset that is a digest of the stack
-// and of the mount's device number. The lock belongs to an open file that the
-// daemon inherits, so it ends with the daemon, and any process can test for it.
-func (p *spec) fuseLock(info *procmounts.Info, kind int16) unix.Flock_t {
-	digest := sha256.Sum256(fmt.Appendf(nil, "%s %d:%d", p.source(), info.Major, info.Minor))
-	return unix.Flock_t{Type: kind, Start: int64(binary.BigEndian.Uint64(digest[:]) >> 2), Len: 1}
-}
-
-// hasFUSELock reports whether a daemon holds the lock that ties p to the mount.
-func (p *spec) hasFUSELock(info *procmounts.Info) (bool, error) {
-	top, err := openForReading(p.dirs[0].name)
-	if err != nil {
-		return false, wrap(err, "open "+p.dirs[0].path)
-	}
-	defer top.Close()
-	want := p.fuseLock(info, unix.F_WRLCK)
-	found := want
-	if err := unix.FcntlFlock(top.Fd(), unix.F_OFD_GETLK, &found); err != nil {
-		return false, wrap(err, "test for a lock on "+p.dirs[0].path)
-	}
-	return found.Type == unix.F_RDLCK && found.Start == want.Start && found.Len == want.Len, nil
 }
 
 func checkServed(target string) error {

@@ -103,45 +103,11 @@ func (f *fixture) script(body string) string {
 	return path
 }
 
-// withoutLibfuse returns a program that takes its last argument for a directory
-// and chooses the mount's source itself, without saying so in its version.
-func (f *fixture) withoutLibfuse() string {
-	return f.script(`for last; do :; done; test -d "$last" && exec fuse-overlayfs "$@"`)
-}
-
-func TestFUSEWithoutLibfuse(t *testing.T) {
-	f := newFUSEFixture(t)
-	s := f.stack("l", 3)
-	s.FUSEProgram, s.NoDev = f.withoutLibfuse(), true
-	f.mount(s)
-	assert.Equal(t, f.table().Source, "fuse-overlayfs")
-	f.expectLayers(3)
-	f.expectOnly(s)
-
-	// The record of one mount says nothing about another with the same top directory.
-	first, other := readOnly(s), readOnly(s)
-	other.Lowers = s.Lowers[:2]
-	f.target = f.mkdir("first")
-	f.mount(first)
-	f.target = f.mkdir("second")
-	f.mount(other)
-	f.expectMismatch(first, "mounted elsewhere")
-
-	first.Sync = true
-	assert.ErrorIs(t, f.fail(first), errors.ErrUnsupported)
-}
-
 func TestFUSEOffersNoConnectionWithoutLibfuse(t *testing.T) {
 	f := newFUSEFixture(t)
 	s := f.stack("l", 2)
-	s.FUSEProgram = f.script(`for last; do :; done
-case $last in
---version) echo "fuse-overlayfs: version 2.0.0" ;;
-/dev/fd/*) touch "$0.offered" ;;
-*) exec fuse-overlayfs "$@" ;;
-esac`)
-	f.mount(s)
-	f.expectLayers(2)
+	s.FUSEProgram = f.script(`test "$1" = --version && echo "fuse-overlayfs: version 2.0.0" || touch "$0.offered"`)
+	assert.ErrorIs(t, f.fail(s), errors.ErrUnsupported)
 	assert.Assert(t, !exists(s.FUSEProgram+".offered"))
 }
 
@@ -171,12 +137,9 @@ func TestFUSEFlagsReachEveryPeer(t *testing.T) {
 	assert.NilError(t, unix.Mount(shared, peer, "", unix.MS_BIND, ""))
 	f.target = f.mkdir("shared/target")
 	s := f.stack("l", 1)
+	s.FUSEProgram = fuseProgram
 	for _, flag := range s.flagFields() {
 		*flag.field = true
-		s.FUSEProgram = f.withoutLibfuse()
-		if s.Sync || s.DirSync || s.StrictAtime {
-			s.FUSEProgram = fuseProgram
-		}
 		assert.NilError(t, s.Mount(t.Context(), f.target))
 		assert.NilError(t, s.Verify(t.Context(), peer+"/target"), flag.name)
 		info := f.table()

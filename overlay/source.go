@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // A mount's source is free text that the mount table shows, whichever way the
@@ -15,8 +17,7 @@ import (
 //
 //	overlay-SETTINGS.PATHS[+DATA]
 //
-// Mounts outlive the program that made them, so Verify must always recognize
-// the sources that earlier releases wrote.
+// Mounts outlive the program that made them, so the digests must stay as they are.
 const (
 	sourcePrefix  = "overlay-"
 	dataSeparator = "+" // see dataDigest
@@ -30,7 +31,7 @@ func (p *spec) settingsDigest() string {
 	s := &p.stack
 	text := appendOptions(make([]byte, 0, 256), s.options())
 	text = append(text, 0)
-	for _, setting := range []string{p.digestLabel, idMapText(s.UIDMap), idMapText(s.GIDMap), onOff(s.FUSEProgram != "")} {
+	for _, setting := range []string{mountsys.CanonicalLabel(s.Label), idMapText(s.UIDMap), idMapText(s.GIDMap), onOff(s.FUSEProgram != "")} {
 		text = append(text, setting...)
 		text = append(text, 0)
 	}

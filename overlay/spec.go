@@ -61,8 +61,6 @@ type spec struct {
 	dirs    []directory // upper, work, lowers, data-only lowers
 	options []option    // all but the label and the directories
 	flags   uintptr
-	// digestLabel is the label as it goes into the source: one form for all ways of writing it.
-	digestLabel string
 }
 
 // newSpec checks s and drops lowers whose path is repeated. Relative paths are
@@ -86,7 +84,7 @@ func newSpec(s Stack, base string) (*spec, error) {
 	if len(s.Lowers) == 0 {
 		s.Index = false
 	}
-	p := &spec{stack: s, options: s.options(), flags: s.flags(), digestLabel: mountsys.CanonicalLabel(s.Label)}
+	p := &spec{stack: s, options: s.options(), flags: s.flags()}
 	if slices.Contains(s.Options, "nfs_export=on") && !s.Index {
 		if s.Upper != "" {
 			return nil, invalidf("nfs_export=on with an Upper needs Index and Lowers")

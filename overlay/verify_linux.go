@@ -36,12 +36,6 @@ func verify(ctx context.Context, s Stack, target string) error {
 }
 
 func (p *spec) verify(info *procmounts.Info, target string) error {
-	// The first release took the digest of the label as it was written.
-	asWritten := *p
-	asWritten.digestLabel = p.stack.Label
-	if strings.HasPrefix(info.Source, sourcePrefix+asWritten.settingsDigest()) {
-		p = &asWritten
-	}
 	source := p.source() // as Mount computes it, before it looks up any directory
 	sameData := true
 	paths, data, hasData := strings.Cut(info.Source, dataSeparator)
@@ -70,14 +64,7 @@ func (p *spec) verify(info *procmounts.Info, target string) error {
 
 // verifyFUSE needs the directories' identities to have been looked up.
 func (p *spec) verifyFUSE(info *procmounts.Info, target string) error {
-	if info.Source == p.source() {
-		return checkServed(target)
-	}
-	locked, err := p.hasFUSELock(info)
-	if err != nil {
-		return err
-	}
-	if !locked || strings.HasPrefix(info.Source, sourcePrefix) {
+	if info.Source != p.source() {
 		return wrap(unionmount.ErrMismatch, "it was not made of these directories and settings")
 	}
 	return checkServed(target)
@@ -134,13 +121,12 @@ func checkListedTop(root int, top directory) error {
 
 // compareKind says how the mount's type, root or flags differ from p, or returns "".
 func (p *spec) compareKind(info *procmounts.Info) string {
-	sameType := info.FSType == fsType
+	wantType := fsType
 	if p.stack.FUSEProgram != "" {
-		// The subtype is up to the program.
-		sameType = info.FSType == "fuse" || strings.HasPrefix(info.FSType, "fuse.")
+		wantType = fuseType
 	}
 	switch {
-	case !sameType:
+	case info.FSType != wantType:
 		return "its type is " + info.FSType
 	case info.Root != "/":
 		return "it shows only " + info.Root

@@ -224,9 +224,7 @@ func TestVerifyComparesLabelsByMeaning(t *testing.T) {
 	p, err := s.resolvePaths()
 	assert.NilError(t, err)
 	current := p.source()
-	p.digestLabel = written
-	firstRelease := p.source()
-	for _, source := range []string{"overlay", current, firstRelease} {
+	for _, source := range []string{"overlay", current} {
 		assert.NilError(t, verifyAs(written, source))
 		assert.ErrorIs(t, verifyAs("u:r:t:s0:c12", source), unionmount.ErrMismatch)
 		assert.ErrorIs(t, verifyAs("", source), unionmount.ErrMismatch)
