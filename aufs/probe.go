@@ -18,8 +18,9 @@ var errNoAUFS = fmt.Errorf("the kernel has no aufs: %w", errors.ErrUnsupported)
 func Supported() error { return pkgerrors.WithStack(supported()) }
 
 // Probe says whether this process can use aufs with layers in dir, by mounting
-// it there and writing through it. It leaves nothing behind. The answers are
-// those of [Supported], and the text of a no is the reason.
+// dir under a tmpfs in a private mount namespace. It writes nothing in dir, and so
+// works on a full disk. The answers are those of [Supported], and the text of a no
+// is the reason.
 func Probe(ctx context.Context, dir string) error {
 	return mounterr.New("probe", dir, probe(ctx, dir))
 }

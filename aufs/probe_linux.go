@@ -37,31 +37,24 @@ func isListed() (bool, error) {
 }
 
 func probe(ctx context.Context, dir string) error {
-	if dir == "" { // which MkdirTemp would take for /tmp
+	if dir == "" {
 		return fmt.Errorf("no directory to probe: %w", unix.ENOENT)
 	}
 	if err := supported(); err != nil {
 		return err
 	}
-	scratch, err := os.MkdirTemp(dir, ".aufs-probe")
-	if err != nil {
+	if err := unix.Access(dir, unix.W_OK); err != nil {
 		return verdict(err)
 	}
-	merged := scratch + "/merged"
-	answer := tryMount(ctx, Stack{Lowers: []string{scratch + "/lower"}, Upper: scratch + "/upper"}, merged)
-	// Nothing may be deleted through the mount.
-	err = unionmount.Unmount(context.WithoutCancel(ctx), merged, unionmount.UnmountOptions{IgnoreFlushError: true})
-	if err == nil {
-		err = os.RemoveAll(scratch)
-	}
-	if err != nil {
-		return err
-	}
-	return verdict(answer)
+	// aufs takes any writable directory as an upper that it takes as a lower. As a lower,
+	// dir needs no room, and the unmount does not flush its filesystem.
+	return verdict(mountsys.RunOnTmpfs(dir, func(tmpfs string) error { return tryMount(ctx, tmpfs) }))
 }
 
-func tryMount(ctx context.Context, s Stack, merged string) error {
-	lower := s.Lowers[0]
+// tryMount writes through a stack whose bottom layer is the working directory.
+func tryMount(ctx context.Context, scratch string) error {
+	lower, merged := scratch+"/lower", scratch+"/merged"
+	s := Stack{Lowers: []string{lower, "."}, Upper: scratch + "/upper"}
 	err := errors.Join(os.Mkdir(lower, 0o700), os.Mkdir(s.Upper, 0o700), os.Mkdir(merged, 0o700),
 		os.WriteFile(lower+"/changed", nil, 0o600), os.WriteFile(lower+"/removed", nil, 0o600))
 	if err != nil {
@@ -70,7 +63,11 @@ func tryMount(ctx context.Context, s Stack, merged string) error {
 	if err := s.Mount(ctx, merged); err != nil {
 		return err
 	}
-	return errors.Join(os.WriteFile(merged+"/changed", []byte("new"), 0o600), os.Remove(merged+"/removed"))
+	return errors.Join(
+		os.WriteFile(merged+"/changed", []byte("new"), 0o600),
+		os.Remove(merged+"/removed"),
+		unionmount.Unmount(ctx, merged, unionmount.UnmountOptions{IgnoreFlushError: true}),
+	)
 }
 
 // verdict tells a refusal from an accident, such as a full disk.

@@ -164,3 +164,7 @@ func runningVersion() version {
 	}
 	return v
 }
+
+// needsUserXattr reports whether this process is in a user namespace, where overlay
+// cannot use trusted xattrs, on a kernel that has the other kind.
+func needsUserXattr() bool { return mountsys.InUserNamespace() && !runningVersion().before(5, 11) }

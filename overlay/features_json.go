@@ -65,6 +65,9 @@ func (f Features) MarshalJSON() ([]byte, error) {
 // UnmarshalJSON restores what [Features.MarshalJSON] saved. Each answer keeps its
 // text and errno, and whether it matches [errors.ErrUnsupported]. One that the
 // data lacks means "could not tell", never yes.
+//
+// A result that lacks an answer because the disk was full is not restored. The error
+// then matches ENOSPC, and the caller probes again.
 func (f *Features) UnmarshalJSON(data []byte) error {
 	var saved featuresJSON
 	if err := json.Unmarshal(data, &saved); err != nil {
@@ -77,6 +80,9 @@ func (f *Features) UnmarshalJSON(data []byte) error {
 			stored = &answerJSON{Text: "not in the saved result; call Probe again"}
 		}
 		*answer = stored.restore()
+	}
+	if f.metFullDisk() {
+		return pkgerrors.Wrap(syscall.ENOSPC, "the saved result is from a full disk; call Probe again")
 	}
 	return nil
 }

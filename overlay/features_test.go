@@ -63,6 +63,14 @@ func TestFeaturesSurviveJSON(t *testing.T) {
 	assert.ErrorIs(t, restored.Defaults.Err, fs.ErrNotExist)
 }
 
+func TestAnswersOfAFullDiskAreNotRestored(t *testing.T) {
+	for _, errno := range []syscall.Errno{syscall.ENOSPC, syscall.EDQUOT} {
+		data, err := json.Marshal(Features{Index: wrap(errno, "mkdir")})
+		assert.NilError(t, err)
+		assert.ErrorIs(t, json.Unmarshal(data, new(Features)), syscall.ENOSPC)
+	}
+}
+
 func TestMissingAnswersAreNeverYes(t *testing.T) {
 	for _, data := range []string{`{}`, `null`, `{"Mount": null}`} {
 		var f Features

@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -20,7 +21,7 @@ func (m *mounter) checkGranted() error {
 			return wrap(err, "check that the mount is writable")
 		}
 		if st.Flags&unix.ST_RDONLY != 0 {
-			return fmt.Errorf("%w: it is read-only, since the kernel could not write in %s", ErrDowngraded, m.stack.Work)
+			return m.explainReadOnly()
 		}
 	}
 	if !slices.ContainsFunc(m.options, mayBeDropped) {
@@ -46,6 +47,17 @@ func (m *mounter) checkGranted() error {
 		}
 	}
 	return nil
+}
+
+// explainReadOnly finds out why the kernel could not make its directory in Work, by
+// trying the same.
+func (m *mounter) explainReadOnly() error {
+	dir, err := os.MkdirTemp(m.work.path, "")
+	if err == nil {
+		_ = unix.Rmdir(dir) // at worst an empty directory stays
+		return fmt.Errorf("%w: it is read-only, since the kernel could not clear %s; empty it", ErrDowngraded, m.stack.Work)
+	}
+	return fmt.Errorf("%w: it is read-only, since the kernel could not write in %s: %w", ErrDowngraded, m.stack.Work, errors.Unwrap(err))
 }
 
 // mayBeDropped reports whether o turns on a feature that the kernel may turn off again.

@@ -418,6 +418,16 @@ func TestDowngradesAreUndone(t *testing.T) {
 	})
 }
 
+func TestFullDiskIsNamed(t *testing.T) {
+	f := newFixture(t)
+	testenv.Tmpfs(t, f.mkdir("full"), "nr_inodes=30")
+	s := f.stack("full/", 1)
+	for i := 0; os.Mkdir(f.dir+"/full/filler"+strconv.Itoa(i), 0o755) == nil; i++ {
+		assert.Assert(t, i < 30)
+	}
+	assert.ErrorIs(t, f.fail(s), unix.ENOSPC)
+}
+
 func TestIndexRefusesASecondMount(t *testing.T) {
 	testenv.NeedRoot(t)
 	onEveryRoute(t, func(f *fixture) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/unionkit/unionkit/internal/mounterr"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // Features says what works for this process in one directory. Each answer is an
@@ -63,9 +64,23 @@ var errNotTried = errors.New("not tried")
 
 func isNo(answer error) bool { return errors.Is(answer, errors.ErrUnsupported) }
 
+// metFullDisk reports whether some answer is missing for lack of room.
+func (f Features) metFullDisk() bool {
+	for _, answer := range f.answers() {
+		if mountsys.IsDiskFull(*answer) {
+			return true
+		}
+	}
+	return false
+}
+
 // Probe finds out what works with layers in dir, by mounting small stacks in a
-// temporary directory there and watching how they behave. It leaves nothing
-// behind and remembers nothing. What is refused may be noted in the kernel's log.
+// temporary directory there and watching how they behave. It remembers nothing, and
+// removes what a killed Probe has left. From Linux 5.10 it does not flush the
+// filesystem. What is refused may be noted in the kernel's log.
+//
+// If dir is on a full ext4, XFS, btrfs, f2fs or tmpfs, the stacks are mounted on a
+// private tmpfs instead. An answer that this cannot give matches ENOSPC.
 //
 // The error is for a dir that cannot be written or cleaned up, or for the end of
 // ctx. Every answer is then that error.

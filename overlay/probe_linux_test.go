@@ -3,13 +3,17 @@ package overlay
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
@@ -132,10 +136,91 @@ func TestProbeOnPoorFilesystems(t *testing.T) {
 	f.mount(f.stack("l", 1))
 	features := f.expectAnswers(f.target, tooNew(t)+" Upper Whiteouts", needUpper, "Xattrs IDMap")
 	assert.ErrorContains(t, features.Upper, "itself on an overlay")
+}
 
-	full := f.mkdir("full")
-	testenv.Tmpfs(t, full, "nr_inodes=5")
-	f.expectAnswers(full, "", needMount+" Mount DType Xattrs Whiteouts", "")
+func (f *fixture) expectSameAnswersWhenFull(dir string, fill func()) {
+	f.Helper()
+	want, err := Probe(f.Context(), dir)
+	assert.NilError(f, err)
+	fill()
+	before, names := f.footprint(), f.list(dir)
+	got, err := Probe(f.Context(), dir)
+	assert.NilError(f, err)
+	assert.Equal(f, f.footprint(), before)
+	assert.Equal(f, f.list(dir), names)
+	for name, answer := range got.answers() {
+		wanted := *want.answers()[name]
+		same := (*answer == nil) == (wanted == nil) && isNo(*answer) == isNo(wanted)
+		mayLack := slices.Contains([]string{"IDMap", "EscapedXattrs", "DataLowers"}, name)
+		assert.Check(f, same || mayLack && errors.Is(*answer, unix.ENOSPC), "%s is %v, and was %v", name, *answer, wanted)
+	}
+	assert.Equal(f, got.FUSEFormat, want.FUSEFormat)
+}
+
+func TestProbeOnAFullDisk(t *testing.T) {
+	for _, fsType := range testenv.DiskFilesystems[:orShort(3, 1)] {
+		t.Run(fsType, func(t *testing.T) {
+			dir := testenv.LoopDir(t, fsType)
+			newFixture(t).expectSameAnswersWhenFull(dir, func() { testenv.FillDisk(t, dir) })
+		})
+	}
+}
+
+func TestProbeWithoutInodesInUserNamespace(t *testing.T) {
+	if !testenv.InUserNS(t) {
+		return
+	}
+	f := newFixture(t)
+	testenv.Tmpfs(t, f.target, "size=8m,nr_inodes=200")
+	f.expectSameAnswersWhenFull(f.target, func() {
+		for i := 0; os.Mkdir(fmt.Sprint(f.target, "/", i), 0o755) == nil; i++ {
+			assert.Assert(t, i < 200)
+		}
+	})
+}
+
+func TestProbeClearsOnlyDeadProbes(t *testing.T) {
+	f := newFixture(t)
+	store := f.mkdir("store")
+	live, err := newProbeDir(store)
+	assert.NilError(t, err)
+	defer live.Close()
+	killed, err := (&prober{ctx: t.Context(), root: f.mkdir("store/" + probePrefix + "1"), userXattr: testenv.IsUserNS()}).newTrial()
+	assert.NilError(t, err)
+	assert.NilError(t, killed.mount())
+
+	_, err = Probe(t.Context(), store)
+	assert.NilError(t, err)
+	assert.Equal(t, f.list(store), filepath.Base(live.Name()))
+}
+
+func TestProbeFlushesNoNeighbour(t *testing.T) {
+	testenv.NeedKernel(t, testenv.Volatile)
+	dir := testenv.LoopDir(t, "ext4")
+	const text = "a neighbour's data, which nobody has asked to flush"
+	assert.NilError(t, os.WriteFile(dir+"/neighbour", []byte(text), 0o644))
+	assert.Assert(t, isUnwritten(t, dir+"/neighbour"))
+	_, err := Probe(t.Context(), dir)
+	assert.NilError(t, err)
+	assert.Assert(t, isUnwritten(t, dir+"/neighbour"))
+}
+
+// isUnwritten reports whether ext4 has yet to choose a place for a file's first block.
+func isUnwritten(t *testing.T, path string) bool {
+	const fiemap, delayed = 0xc020660b, 4
+	request := struct {
+		start, length     uint64
+		_, found, room, _ uint32
+		_                 [5]uint64
+		extentFlags       uint32
+		_                 [3]uint32
+	}{length: 1, room: 1}
+	file, err := os.Open(path)
+	assert.NilError(t, err)
+	defer file.Close()
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, file.Fd(), fiemap, uintptr(unsafe.Pointer(&request)))
+	assert.Equal(t, errno, unix.Errno(0))
+	return request.found == 1 && request.extentFlags&delayed != 0
 }
 
 func TestProbeErrors(t *testing.T) {

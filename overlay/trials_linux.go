@@ -28,7 +28,8 @@ type trial struct {
 func (p *prober) newTrial() (*trial, error) {
 	dir := p.root + "/trial"
 	t := &trial{ctx: p.ctx, dir: dir, top: dir + "/lower", bottom: dir + "/bottom", target: dir + "/overlay", routes: allRoutes()}
-	t.stack = Stack{Lowers: []string{t.top, t.bottom}, Upper: dir + "/upper", Work: dir + "/work", UserXattr: p.userXattr}
+	t.stack = Stack{Lowers: []string{t.top, t.bottom}, Upper: dir + "/upper", Work: dir + "/work"}
+	t.stack.UserXattr, t.stack.Volatile = p.userXattr, p.volatile
 	for _, path := range []string{dir, t.top, t.top + "/dir", t.bottom, t.target, t.stack.Upper, t.stack.Work} {
 		if err := os.Mkdir(path, 0o755); err != nil {
 			return t, err
@@ -110,8 +111,10 @@ func inOrder(steps ...func() error) error {
 	return nil
 }
 
-func (t *trial) fileTypes() error {
-	dir, err := os.Open(t.top)
+func (t *trial) fileTypes() error { return checkFileTypes(t.top) }
+
+func checkFileTypes(path string) error {
+	dir, err := os.Open(path)
 	if err != nil {
 		return err
 	}
@@ -248,7 +251,7 @@ func (t *trial) index() error {
 // fuse returns the layer format that suits fuse-overlayfs here. It prefers the one
 // that the kernel will be able to mount after an upgrade.
 func (t *trial) fuse() (format string, err error) {
-	t.stack.FUSEProgram, t.stack.UserXattr = fuseProgram, true
+	t.stack.FUSEProgram, t.stack.UserXattr, t.stack.Volatile = fuseProgram, true, true
 	t.stack.Lowers = []string{t.bottom, t.top}
 	if err := os.Mkdir(t.bottom+"/dir", 0o755); err != nil {
 		return "", err

@@ -1,5 +1,10 @@
 package mountsys
 
+import (
+	"errors"
+	"syscall"
+)
+
 // KernelError is a call that the kernel refused.
 type KernelError struct {
 	Err     error  // the errno
@@ -14,3 +19,8 @@ func (e *KernelError) Error() string {
 }
 
 func (e *KernelError) Unwrap() error { return e.Err }
+
+// IsDiskFull reports whether err says that a filesystem or a quota has no room.
+func IsDiskFull(err error) bool {
+	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+}

@@ -89,3 +89,26 @@ func isAt(file *os.File, path string) bool {
 	found, foundErr := os.Stat(path)
 	return heldErr == nil && foundErr == nil && os.SameFile(held, found)
 }
+
+// RunOnTmpfs calls fn on a thread with a mount namespace of its own, in which an
+// empty tmpfs covers dir. fn gets the tmpfs's path, and has the covered directory as
+// its working directory. Nobody else sees its mounts, and they end with the thread,
+// even if the process is killed.
+func RunOnTmpfs(dir string, fn func(tmpfs string) error) error {
+	dir, err := Resolve(dir)
+	if err != nil {
+		return err
+	}
+	return RunInDir(dir, func() error {
+		if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+			return fmt.Errorf("make a mount namespace: %w", err)
+		}
+		if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+			return fmt.Errorf("keep mounts within their namespace: %w", err)
+		}
+		if err := unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=700,size=4m"); err != nil {
+			return fmt.Errorf("mount a tmpfs: %w", err)
+		}
+		return fn(dir)
+	})
+}

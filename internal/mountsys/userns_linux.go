@@ -114,3 +114,11 @@ func reap(pid int) {
 		}
 	}
 }
+
+// InUserNamespace reports whether /proc shows this process to be outside the initial
+// user namespace.
+func InUserNamespace() bool {
+	const initialInode = 0xeffffffd // PROC_USER_INIT_INO
+	var st unix.Stat_t
+	return unix.Stat("/proc/self/ns/user", &st) == nil && st.Ino != initialInode
+}

@@ -62,3 +62,22 @@ func removeAll(t testing.TB, dir string) {
 	})
 	assert.Check(t, os.RemoveAll(dir))
 }
+
+// FillDisk takes every free block of the filesystem that holds dir, and returns the
+// file that has them.
+func FillDisk(t testing.TB, dir string) string {
+	t.Helper()
+	file, err := os.CreateTemp(dir, "filler")
+	assert.NilError(t, err)
+	defer file.Close()
+	for end, step := int64(0), int64(1<<30); step >= 512; {
+		err := unix.Fallocate(int(file.Fd()), 0, end, step)
+		if err == nil {
+			end += step
+			continue
+		}
+		assert.ErrorIs(t, err, unix.ENOSPC)
+		step /= 2
+	}
+	return file.Name()
+}
