@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"strings"
+	"sync/atomic"
 )
 
 // Limits bound what a layer may ask for. It has no methods, since the public packages
@@ -54,10 +55,12 @@ func CheckPath(path string, l *Limits) error {
 	return nil
 }
 
-// Budget accounts for the memory that a reader of a layer keeps until its end.
+// Budget accounts for the memory of one call. AddName is for one goroutine; the other
+// methods are safe for concurrent use.
 type Budget struct {
-	Limits       *Limits
-	names, bytes int64
+	Limits *Limits
+	names  int64
+	bytes  atomic.Int64
 }
 
 // These estimate the memory of Apply's bookkeeping, beyond the text that it holds.
@@ -90,11 +93,17 @@ func (b *Budget) AddDir(xattrs []Xattr) error { return b.AddBytes(dirBytes + Xat
 // XattrFootprint estimates the memory that the xattrs take.
 func XattrFootprint(xattrs []Xattr) int { return xattrBytes*len(xattrs) + XattrBytes(xattrs) }
 
-// AddBytes accounts for n more bytes.
+// Remember accounts for a path that is kept in a map or a list, with a small value.
+func (b *Budget) Remember(path string) error { return b.AddBytes(nameBytes + len(path)) }
+
+// AddBytes accounts for n more bytes, unless it returns an error.
 func (b *Budget) AddBytes(n int) error {
-	b.bytes += int64(n)
-	if b.bytes > b.Limits.IndexBytes {
+	if b.bytes.Add(int64(n)) > b.Limits.IndexBytes {
+		b.Release(n)
 		return OverLimit("IndexBytes", b.Limits.IndexBytes)
 	}
 	return nil
 }
+
+// Release gives back n bytes that AddBytes has accounted for.
+func (b *Budget) Release(n int) { b.bytes.Add(-int64(n)) }
