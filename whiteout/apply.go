@@ -7,31 +7,41 @@ import (
 	pkgerrors "github.com/pkg/errors"
 
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/unpack"
 )
 
-// ApplyOptions configure Apply. Only Format must be set.
+// ApplyOptions configure Apply, NewUpper and Verify. For the first layer of an image, set
+// Format and Base. For the others, set Lowers.
 type ApplyOptions struct {
+	// Format may be zero over Lowers that have a record, which then gives it.
 	Format Format
 
-	// Lowers are the directories of the layers below, topmost first, in the same
-	// format. Base says that nothing lies below. With neither, as when layers
-	// are unpacked in parallel, every whiteout is kept, what depends on the
-	// lowers is ErrNeedsLowers, and the result tells of guessed parents. Flat
-	// ignores both.
+	// Lowers are the directories of the layers below, topmost first. Base says that
+	// nothing lies below. With neither, every whiteout is kept, and what depends on the
+	// lowers is ErrNeedsLowers. Flat ignores both.
 	Lowers []string
 	Base   bool
+	// GuessParents is for layers that are unpacked in parallel, with neither Lowers nor
+	// Base. It allows a directory that the layer uses without listing it, which
+	// ApplyResult.GuessedParents then tells of.
+	GuessParents bool
 
-	// UIDMap and GIDMap shift the layer's ids. An empty one shifts nothing.
+	// UIDMap and GIDMap shift the layer's ids. Left empty, they are those in the record
+	// of Lowers, or else shift nothing.
 	UIDMap, GIDMap []IDMap
-
 	// IDMappedLowers says that Lowers hold container ids, since it is the mount that
-	// maps them. What the directory takes from them is then shifted too. Set it when
-	// you make the upper of an idmapped mount.
+	// maps them. What the directory takes from them is then shifted too. It is needed
+	// only for Lowers without a record.
 	IDMappedLowers bool
 
-	// IgnoreRoot passes over the layer's entry for its root, as containerd and moby
-	// do. A directory that exists keeps its mode, owner and xattrs.
-	IgnoreRoot bool
+	// ApplyRoot gives the directory the attributes of the layer's entry for its root,
+	// which containerd and moby pass over. Otherwise a directory that exists keeps its
+	// own, and a new one has those of the topmost lower's root, or 0755.
+	ApplyRoot bool
+	// SharedStore says that the host's other users are meant to reach the directory.
+	// Without it, a setuid or setgid program, a capability, a device or something that
+	// all may write to is refused, with fs.ErrPermission, unless a parent keeps them out.
+	SharedStore bool
 	// Strict refuses the irregular layers that container runtimes tolerate. See
 	// ApplyResult.Irregularities.
 	Strict bool
@@ -44,13 +54,14 @@ type ApplyOptions struct {
 	// opaque marker is never allowed to be lost, and a full disk is no loss.
 	AllowLoss LossKind
 
-	// Sync flushes the filesystem before the directory appears. Without it, a power
-	// loss can leave a directory that looks finished and has empty files.
-	Sync bool
+	// NoSync returns without waiting for the disk. A power loss can then leave a
+	// directory that looks finished and has empty files.
+	NoSync bool
 
 	// Recipe, if set, receives what [Reassemble] needs besides the directory. It is
 	// written after the layer has been read and before the directory appears; after
-	// an error, discard it. Flat has no recipe.
+	// an error, discard it. If it is a file, it is flushed with the layer. It keeps what
+	// a Filter drops. Flat has no recipe.
 	Recipe io.Writer
 
 	// Digest asks for ApplyResult.Digest. WantDigest does too, and makes any
@@ -62,7 +73,7 @@ type ApplyOptions struct {
 	// once more at its end.
 	Progress func(Progress)
 
-	// Workers bounds the goroutines that create files. Each takes up to 2 MiB and 17
+	// Workers bounds the goroutines that create files. Each takes up to 2 MiB and 50
 	// descriptors. There are never more than GOMAXPROCS, and with zero at most 8.
 	Workers int
 
@@ -92,7 +103,7 @@ type ApplyResult struct {
 	// list stops at 1 MiB; IrregularCount goes on.
 	Irregularities []Irregularity
 	IrregularCount int64
-	// GuessedParents says that, with neither Lowers nor Base, the layer used a
+	// GuessedParents says that, under GuessParents, the layer used a
 	// directory that it had not listed. If a lower layer has that as a symlink, or
 	// other than 0755 and root's, the stack may be wrong: apply again with Lowers.
 	GuessedParents bool
@@ -107,43 +118,43 @@ type ApplyResult struct {
 type Irregularity = layer.Irregularity
 
 // LossKind is a set of things that a directory may be unable to hold.
-type LossKind uint
+type LossKind = unpack.LossKind
 
 const (
 	// LossOwners leaves a file with the caller, or if its id is not in the map, with
 	// the container's root. Its setuid and setgid bits stay. It also covers a mode
 	// bit that the kernel drops, as it does setgid for a caller outside the group.
-	LossOwners LossKind = 1 << iota
+	LossOwners = unpack.Owners
 	// LossDevices leaves a device out. It still hides a lower file of its name. It
 	// also covers a 0:0 character device, which overlay would read as a whiteout.
-	LossDevices
-	// LossXattrs covers capabilities, ACLs and every other xattr.
-	LossXattrs
+	LossDevices = unpack.Devices
+	// LossXattrs covers capabilities, ACLs and every other xattr. A file that loses its
+	// ACL also loses the mode bits that would give anyone more than the ACL did.
+	LossXattrs = unpack.Xattrs
 	// LossForeignXattrs is always allowed. It covers what Linux never stores, such
-	// as com.apple.* or a user xattr on a symlink, and what belongs to one filesystem,
-	// such as system.nfs4_acl.
-	LossForeignXattrs
+	// as com.apple.* or a user xattr on a symlink, and what belongs to one filesystem
+	// or host, such as system.nfs4_acl and the labels of SELinux and Smack.
+	LossForeignXattrs = unpack.ForeignXattrs
+	// LossTimes is always allowed. It covers a time beyond the filesystem's range, in
+	// place of which the file has the nearest.
+	LossTimes = unpack.Times
 )
 
-// Loss is one thing that was left out.
-type Loss struct {
-	Kind  LossKind
-	Path  string // relative to the layer's root
-	Xattr string // its name, if it is one
-	Err   error  // why
-}
+// Loss is one thing that was left out. It has a Kind, a Path relative to the layer's root,
+// the name of the Xattr if it is one, and an Err that says why.
+type Loss = unpack.Loss
 
 // Apply unpacks a plain, gzip, zstd or bzip2 layer into dir, whose parent must exist.
-// It reads the layer to its end, so that checksums are verified.
+// It reads the layer to its end, so that checksums are verified, and returns when the
+// directory is on the disk.
 //
-// In every format but Flat, dir must be absent or empty, and an error leaves it
-// as it was. An absent dir is built beside its place and appears whole or not at
-// all, even if the process is killed; the next attempt clears what that left. An
-// empty one is filled where it is, so a killed process leaves part of the layer.
+// In every format but Flat, dir must be absent or empty, and an error leaves it as it
+// was. After a kill or a power loss it is whole, or absent, or ErrUnfinished to mounts
+// and readers. The next Apply clears what was left.
 //
-// Flat changes dir in place, making it if need be, and cannot roll back: after
-// an error, discard it. It deletes and replaces nothing on another mount: that is
-// EBUSY.
+// Flat changes dir in place, making it if need be, and cannot roll back, but each file
+// that it replaces is the old one or the whole new one. It deletes and replaces nothing
+// on another mount: that is EBUSY.
 //
 // After an error no further Read of layer begins, but one that is blocked is left
 // to return on its own. A blocked Write to Recipe is waited for.
@@ -153,4 +164,11 @@ func Apply(ctx context.Context, dir string, layer io.Reader, opts ApplyOptions) 
 		return ApplyResult{}, pkgerrors.Wrapf(err, "apply layer to %s", dir)
 	}
 	return result, nil
+}
+
+// NewUpper makes dir, which must be absent or empty, the upper directory for a mount of
+// opts.Lowers. A mount's root has the attributes of its upper, so dir gets those of the
+// topmost lower's root, shifted by any id maps. Its record says when it was begun.
+func NewUpper(ctx context.Context, dir string, opts ApplyOptions) error {
+	return pkgerrors.Wrapf(newUpper(ctx, dir, opts), "make the upper %s", dir)
 }

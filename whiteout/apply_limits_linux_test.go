@@ -284,6 +284,6 @@ func TestManyWhiteoutsOverManyLowers(t *testing.T) {
 		}
 		s.push(strings.Join(entries, ","))
 		assert.Equal(t, s.tree().String(), "kept")
-		assert.Equal(t, len(layertest.List(t, s.lowers[0])), 5)
+		assert.Equal(t, len(withoutRecord(layertest.List(t, s.lowers[0]))), 5)
 	})
 }

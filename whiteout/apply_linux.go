@@ -9,17 +9,18 @@ import (
 	"io"
 	"io/fs"
 	"strings"
+	"time"
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/recipe"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/tarstream"
 	"github.com/unionkit/unionkit/internal/unpack"
 )
 
-// application is one call of Apply: a tar source, the filter and a directory sink.
+// application is one call of Apply or Verify: a tar source, the filter and a sink.
 type application struct {
 	ctx       context.Context
-	input     io.Reader
 	opts      ApplyOptions
 	sinkOpts  unpack.Options
 	irregular layer.Irregularities
@@ -27,29 +28,38 @@ type application struct {
 	result    ApplyResult
 }
 
-func apply(ctx context.Context, dir string, input io.Reader, opts ApplyOptions) (ApplyResult, error) {
-	build := unpack.Build
+func newApplication(ctx context.Context, dir string, opts ApplyOptions) (*application, error) {
+	if err := opts.check(); err != nil {
+		return nil, err
+	}
+	limits, err := layer.WithDefaults(opts.Limits)
+	if err != nil {
+		return nil, err
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	var own record.Record
 	if opts.Format == Flat {
-		build = unpack.InPlace
 		opts.Lowers, opts.Base = []string{dir}, false
+	} else if own, err = opts.complete(dir); err != nil {
+		return nil, err
 	}
-	ids, idErr := newIDMap(opts.UIDMap, opts.GIDMap, toHost)
-	limits, limitErr := layer.WithDefaults(opts.Limits)
-	if err := cmp.Or(opts.check(), idErr, limitErr, ctx.Err()); err != nil {
-		return ApplyResult{}, err
+	ids, err := newIDMap(opts.UIDMap, opts.GIDMap, toHost)
+	if err != nil {
+		return nil, err
 	}
-	a := &application{ctx: ctx, input: input, opts: opts, irregular: layer.Irregularities{Strict: opts.Strict}}
+	a := &application{ctx: ctx, opts: opts, irregular: layer.Irregularities{Strict: opts.Strict}}
 	a.sinkOpts = unpack.Options{
-		Format: opts.Format.onDisk(), Lowers: opts.Lowers, Base: opts.Base, IgnoreRoot: opts.IgnoreRoot,
-		IDs: ids, IDMappedLowers: opts.IDMappedLowers, AllowLoss: unpack.LossKind(opts.AllowLoss),
-		Workers: opts.Workers, StartWriteback: opts.Sync,
+		Format: opts.Format.onDisk(), Lowers: opts.Lowers, Base: opts.Base, GuessParents: opts.GuessParents, ApplyRoot: opts.ApplyRoot,
+		IDs: ids, IDMappedLowers: opts.IDMappedLowers, AllowLoss: opts.AllowLoss, SharedStore: opts.SharedStore,
+		NoSync: opts.NoSync, Workers: opts.Workers, Record: own,
 		Budget: &layer.Budget{Limits: limits}, Irregular: &a.irregular,
 	}
 	if opts.wantsDigest() || opts.Recipe != nil {
 		a.digest = sha256.New()
 	}
-	err := build(ctx, dir, opts.Sync, a.fill)
-	return a.result, err
+	return a, nil
 }
 
 func (opts *ApplyOptions) wantsDigest() bool { return opts.Digest || opts.WantDigest != "" }
@@ -60,64 +70,103 @@ func (opts *ApplyOptions) check() error {
 		return fmt.Errorf("%w: a Flat directory has no recipe, since later layers change it", fs.ErrInvalid)
 	case opts.Workers < 0:
 		return fmt.Errorf("%w: Workers is negative", fs.ErrInvalid)
+	case opts.Format != Flat && opts.Base && len(opts.Lowers) > 0:
+		return fmt.Errorf("%w: a base layer cannot have Lowers", fs.ErrInvalid)
 	}
-	return cmp.Or(opts.Format.check(), checkBelow(opts.Lowers, opts.Base), checkDigest(opts.WantDigest))
+	return checkDigest(opts.WantDigest)
 }
 
-// fill writes the layer into the open directory root.
-func (a *application) fill(root int, existed bool) error {
-	sink, err := unpack.NewSink(a.ctx, root, existed, a.sinkOpts)
+// complete fills in what the topmost lower's record knows, and returns the record for dir.
+func (opts *ApplyOptions) complete(dir string) (record.Record, error) {
+	var below record.Record
+	if len(opts.Lowers) > 0 {
+		var err error
+		below, err = record.ReadPath(opts.Lowers[0])
+		if err != nil {
+			return record.Record{}, err
+		}
+		if err := opts.agreeWith(below); err != nil {
+			return record.Record{}, fmt.Errorf("%w: the lower %s %w", fs.ErrInvalid, opts.Lowers[0], err)
+		}
+	}
+	if opts.Format == 0 {
+		own, _ := record.ReadPath(dir) // NewUpper may have made it
+		opts.Format, _ = ParseFormat(string(own.Format))
+	}
+	if err := opts.Format.check(); err != nil {
+		return record.Record{}, err
+	}
+	return record.Record{
+		Format: record.Format(opts.Format.String()), OnLowers: len(opts.Lowers) > 0, Base: opts.Base, Below: below.Traits(),
+		UIDMap: opts.UIDMap, GIDMap: opts.GIDMap, IDMappedLowers: opts.IDMappedLowers || below.IDMappedLowers,
+	}, nil
+}
+
+// agreeWith takes the options that are zero from a lower's record. Its error says what
+// that lower is.
+func (opts *ApplyOptions) agreeWith(below record.Record) error {
+	if !below.Exists() {
+		return nil
+	}
+	recorded, err := ParseFormat(string(below.Format))
 	if err != nil {
 		return err
 	}
-	defer sink.Close()
-	if a.opts.Recipe != nil {
-		err = a.unpackWithRecipe(sink, root)
-	} else {
-		err = a.unpack(sink, nil)
+	opts.Format = cmp.Or(opts.Format, recorded)
+	if opts.Format != recorded && below.Own&record.FUSE == 0 { // fuse-overlayfs mixes the formats
+		return fmt.Errorf("has the format %v, not %v", recorded, opts.Format)
 	}
-	if err != nil {
-		return err
+	isShifted := len(below.UIDMap)+len(below.GIDMap) > 0
+	shifts := len(opts.UIDMap)+len(opts.GIDMap) > 0
+	switch {
+	case !isShifted:
+		opts.IDMappedLowers = shifts
+	case !shifts:
+		opts.UIDMap, opts.GIDMap, opts.IDMappedLowers = below.UIDMap, below.GIDMap, false
+	case opts.IDMappedLowers || !record.SameIDMap(opts.UIDMap, below.UIDMap) || !record.SameIDMap(opts.GIDMap, below.GIDMap):
+		return fmt.Errorf("holds host ids, by the maps %v and %v", below.UIDMap, below.GIDMap)
 	}
-	finished, err := sink.Finish()
-	if err != nil {
-		return err
-	}
-	result := &a.result
-	result.Size, result.GuessedParents, result.IrregularCount = finished.Size, finished.GuessedParents, a.irregular.Count
-	for _, loss := range finished.Losses {
-		result.Losses = append(result.Losses, Loss{LossKind(loss.Kind), loss.Path, loss.Xattr, loss.Err})
-	}
-	result.Irregularities = a.irregular.List
 	return nil
 }
 
-func (a *application) unpackWithRecipe(sink *unpack.Sink, root int) error {
-	recorder, err := recipe.NewRecorder(a.ctx, root, a.sinkOpts.Budget)
+func apply(ctx context.Context, dir string, input io.Reader, opts ApplyOptions) (ApplyResult, error) {
+	a, err := newApplication(ctx, dir, opts)
+	if err != nil {
+		return ApplyResult{}, err
+	}
+	built, err := unpack.Build(ctx, dir, a.sinkOpts, func(sink *unpack.Sink) error { return a.fill(sink, input) })
+	a.result.Size, a.result.Losses, a.result.GuessedParents = built.Size, built.Losses, built.GuessedParents
+	a.result.Irregularities, a.result.IrregularCount = a.irregular.List, a.irregular.Count
+	return a.result, err
+}
+
+func (a *application) fill(sink *unpack.Sink, input io.Reader) error {
+	if a.opts.Recipe == nil {
+		return a.readTar(sink, input, nil)
+	}
+	recorder, err := sink.StartRecipe()
 	if err != nil {
 		return err
 	}
-	defer recorder.Close()
-	sink.Record(recorder)
-	if err := a.unpack(sink, recorder); err != nil {
+	if err := a.readTar(sink, input, recorder); err != nil {
 		return err
 	}
-	if err := recorder.Finish(a.opts.Recipe, a.result.TarSize, a.digest.Sum(nil)); err != nil {
+	if err := sink.FinishRecipe(a.opts.Recipe, a.result.TarSize, a.digest.Sum(nil)); err != nil {
 		return fmt.Errorf("writing the recipe: %w", err)
 	}
 	return nil
 }
 
-// unpack puts every entry on disk, and checks the digest. Unless record is nil, it
+// readTar adds every entry to sink, and checks the digest. Unless recorder is nil, it
 // gets the bytes of the tar.
-func (a *application) unpack(sink *unpack.Sink, record io.Writer) error {
+func (a *application) readTar(sink layer.Sink, input io.Reader, recorder io.Writer) error {
 	decoder := tarstream.Decoder{Limits: a.sinkOpts.Budget.Limits, Irregular: &a.irregular}
-	source := tarstream.Open(a.ctx, a.input, decoder, tarstream.SourceOptions{
-		Digest: a.digest, Record: record, Progress: a.reportProgress,
+	source := tarstream.Open(a.ctx, input, decoder, tarstream.SourceOptions{
+		Digest: a.digest, Record: recorder, Progress: a.reportProgress,
 	})
 	defer source.Close()
 	if err := source.Walk(tarstream.FilterTar(sink, a.opts.Filter, decoder, a.sinkOpts.Budget)); err != nil {
-		return cmp.Or(sink.Failure(), err)
+		return err
 	}
 	a.result.Entries, a.result.TarSize = source.Entries(), source.TarSize()
 	a.reportProgress(a.result.Entries, a.result.TarSize)
@@ -127,7 +176,22 @@ func (a *application) unpack(sink *unpack.Sink, record io.Writer) error {
 	if a.opts.WantDigest != "" && a.result.Digest != a.opts.WantDigest {
 		return layer.Damaged(fmt.Sprintf("its digest is %s, not %s", a.result.Digest, a.opts.WantDigest))
 	}
-	return sink.Flush()
+	return nil
+}
+
+// newUpper builds a layer without entries, whose root is thus an implied directory.
+func newUpper(ctx context.Context, dir string, opts ApplyOptions) error {
+	if opts.Format == Flat {
+		return opts.Format.checkLayered()
+	}
+	opts.ApplyRoot = true
+	a, err := newApplication(ctx, dir, opts)
+	if err != nil {
+		return err
+	}
+	a.sinkOpts.Record.Begun = time.Now()
+	_, err = unpack.Build(ctx, dir, a.sinkOpts, func(*unpack.Sink) error { return nil })
+	return err
 }
 
 func (a *application) reportProgress(entries, tarSize int64) {

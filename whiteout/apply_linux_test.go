@@ -60,7 +60,7 @@ func TestDigestAndProgress(t *testing.T) {
 	digest := fmt.Sprintf("sha256:%x", sha256.Sum256(layer))
 	s := newStack(t, whiteout.OverlayUser)
 	var seen []whiteout.Progress
-	s.opts = whiteout.ApplyOptions{Digest: true, Sync: true, Progress: func(p whiteout.Progress) { seen = append(seen, p) }}
+	s.opts = whiteout.ApplyOptions{Digest: true, Progress: func(p whiteout.Progress) { seen = append(seen, p) }}
 	result, err := s.apply(zstdOf(t, layer))
 	assert.NilError(t, err)
 	assert.DeepEqual(t, result, whiteout.ApplyResult{Entries: 4, TarSize: int64(len(layer)), Size: 900002, Digest: digest})
@@ -228,8 +228,7 @@ func TestIDMaps(t *testing.T) {
 	assert.Equal(t, describeTar(t, back), "d/ uid=5 gid=6, d/f mode=750 x:security.capability="+capability+" x:system.posix_acl_access="+aclStored+", e/, e/g")
 
 	empty := s.newDir()
-	_, err = whiteout.Apply(t.Context(), empty, bytes.NewReader(nil), whiteout.ApplyOptions{Format: s.format, Base: true, UIDMap: ids})
-	assert.NilError(t, err)
+	assert.NilError(t, whiteout.NewUpper(t.Context(), empty, whiteout.ApplyOptions{Format: s.format, Base: true, UIDMap: ids}))
 	assert.Equal(t, layertest.Snapshot(t, empty)["."].UID, uint32(100000))
 
 	_, err = s.apply(tarOf(t, "f uid=1000"))

@@ -37,6 +37,7 @@ func isRefusedBy(c layertest.Case, format whiteout.Format) bool {
 }
 
 func checkCase(t *testing.T, s *stack, c layertest.Case) {
+	s.ownRoot = true
 	if !testenv.IsRoot() {
 		s.opts.AllowLoss = anyLoss
 	}

@@ -18,8 +18,8 @@ type ConvertOptions struct {
 	Lowers []string
 	Base   bool
 
-	// Sync flushes the filesystem before the directory appears.
-	Sync bool
+	// NoSync and SharedStore are as in ApplyOptions.
+	NoSync, SharedStore bool
 
 	Limits Limits
 }

@@ -25,21 +25,17 @@ func convert(ctx context.Context, dir, source string, opts ConvertOptions) error
 		return err
 	}
 	defer walker.Close()
-	return unpack.Build(ctx, dir, opts.Sync, func(root int, existed bool) error {
-		sink, err := unpack.NewSink(ctx, root, existed, unpack.Options{
-			Format: to, Lowers: opts.Lowers, Base: opts.Base,
-			Budget: &layer.Budget{Limits: limits}, Irregular: &layer.Irregularities{Strict: true},
-		})
-		if err != nil {
-			return err
-		}
-		defer sink.Close()
-		if err := walker.Walk(pack.HardLinks(pack.Limit(sink, limits), limits)); err != nil {
-			return err
-		}
-		_, err = sink.Finish()
-		return err
+	a, err := newApplication(ctx, dir, ApplyOptions{
+		Format: opts.To, Lowers: opts.Lowers, Base: opts.Base, GuessParents: true, ApplyRoot: true, Strict: true,
+		NoSync: opts.NoSync, SharedStore: opts.SharedStore, Limits: opts.Limits,
 	})
+	if err != nil {
+		return err
+	}
+	_, err = unpack.Build(ctx, dir, a.sinkOpts, func(sink *unpack.Sink) error {
+		return walker.Walk(pack.HardLinks(pack.Limit(sink, limits), limits))
+	})
+	return err
 }
 
 // checkOutside keeps the walk from meeting its own output.

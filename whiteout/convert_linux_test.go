@@ -15,7 +15,7 @@ import (
 )
 
 func (s *stack) convert(source string, from whiteout.Format) error {
-	dir, opts := s.newPath(), whiteout.ConvertOptions{From: from, To: s.format}
+	dir, opts := s.newPath(), whiteout.ConvertOptions{SharedStore: true, From: from, To: s.format}
 	if !s.blind {
 		opts.Lowers, opts.Base = s.lowers, len(s.lowers) == 0
 	}

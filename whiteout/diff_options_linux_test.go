@@ -270,7 +270,7 @@ func TestOneDigestOnEveryFilesystem(t *testing.T) {
 	layer := layertest.Tar(t, "./", "d/ pax:SCHILY.acl.default="+aclText, "d/acl mode=750 pax:SCHILY.acl.access="+aclText,
 		"d/caps data=1 x:security.capability="+capability+" x:trusted.k=v", "d/link hard=d/caps", "d/.wh.gone", "o/", "o/.wh..wh..opq", "s link=d")
 	digestOn := func(t *testing.T, dir string) string {
-		_, err := whiteout.Apply(t.Context(), dir+"/layer", bytes.NewReader(layer), whiteout.ApplyOptions{Format: whiteout.Overlay})
+		_, err := whiteout.Apply(t.Context(), dir+"/layer", bytes.NewReader(layer), whiteout.ApplyOptions{SharedStore: true, Format: whiteout.Overlay})
 		assert.NilError(t, err)
 		result, err := whiteout.Diff(t.Context(), io.Discard, dir+"/layer", whiteout.DiffOptions{Format: whiteout.Overlay, Digest: true})
 		assert.NilError(t, err)

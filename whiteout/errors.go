@@ -1,6 +1,9 @@
 package whiteout
 
-import "github.com/unionkit/unionkit/internal/layer"
+import (
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/record"
+)
 
 // Match these with errors.Is, which also reaches the errno, the context's error
 // and the errors of the caller's reader or writer. Options that make no sense
@@ -29,6 +32,9 @@ var (
 	ErrChanged = layer.ErrChanged
 	// ErrNotEmpty matches a layer directory that already has entries.
 	ErrNotEmpty = layer.ErrNotEmpty
-	// ErrInUse matches a layer directory that another call is writing.
+	// ErrInUse matches a layer directory that another call is writing, or that a mount uses.
 	ErrInUse = layer.ErrInUse
+	// ErrUnfinished matches a layer directory whose writer has not finished, or was
+	// killed. It also matches the error of a mount of such a directory.
+	ErrUnfinished = record.ErrUnfinished
 )

@@ -35,7 +35,7 @@ func ExampleApply() {
 		lowers = append([]string{dir}, lowers...)
 	}
 	fmt.Println(must(os.ReadDir(lowers[0])))
-	// Output: [- .wh.motd - issue]
+	// Output: [- .wh..wh.unionkit - .wh.motd - issue]
 }
 
 func ExampleReassemble() {
@@ -58,11 +58,10 @@ func ExampleApply_filter() {
 	ctx, store := context.Background(), must(os.MkdirTemp("", "store"))
 	defer os.RemoveAll(store)
 
-	withoutLabelsOrLogs := func(h *tar.Header) (keep bool, err error) {
-		delete(h.PAXRecords, "SCHILY.xattr.security.selinux")
+	withoutLogs := func(h *tar.Header) (keep bool, err error) {
 		return !strings.HasSuffix(h.Name, ".log"), nil
 	}
-	opts := whiteout.ApplyOptions{Format: whiteout.Flat, Filter: withoutLabelsOrLogs}
+	opts := whiteout.ApplyOptions{Format: whiteout.Flat, Filter: withoutLogs}
 	must(whiteout.Apply(ctx, store, layerOf("motd", "build.log"), opts))
 	fmt.Println(must(os.ReadDir(store)))
 	// Output: [- motd]

@@ -15,7 +15,9 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
+	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -49,6 +51,7 @@ func namesIn(t *testing.T, layer []byte) string { return strings.Join(layertest.
 func TestWalksWriteWhatDiffWrites(t *testing.T) {
 	s := ownStack(t, whiteout.OverlayUser, "./ mode=750, a size=3000 x:user.k=v, d/b hard=a, d/l link=../a, d/e/, pipe fifo")
 	want := s.diff(s.lowers[0], whiteout.DiffOptions{})
+	assert.NilError(t, dirfd.Inode{FD: unix.AT_FDCWD, Name: s.lowers[0]}.RemoveXattr(record.UserXattr)) // it is read as Flat too
 	eachWalk(t, func(t *testing.T, walk walkFunc) {
 		got, err := walk(t.Context(), s.lowers[0], whiteout.DiffOptions{})
 		assert.NilError(t, err)
@@ -215,23 +218,6 @@ func TestExportComesBackUpThroughDirectoriesThatDenyTheOwner(t *testing.T) {
 			assert.Equal(t, h.Mode, int64(0), h.Name)
 		}
 	}
-}
-
-func TestReadersWorkWhereTheRootDeniesTheOwner(t *testing.T) {
-	if !testenv.Unprivileged(t) {
-		return
-	}
-	s := ownStack(t, whiteout.AUFS, "./ mode=0 x:user.k=v, f data=1")
-	want := s.diff(s.lowers[0], whiteout.DiffOptions{})
-	assert.Equal(t, namesIn(t, want), "./ f")
-	root := layertest.Headers(t, want)[0]
-	assert.Equal(t, root.Mode, int64(0))
-	assert.Equal(t, root.PAXRecords["SCHILY.xattr.user.k"], "v")
-	eachWalk(t, func(t *testing.T, walk walkFunc) {
-		got, err := walk(t.Context(), s.lowers[0], whiteout.DiffOptions{})
-		assert.NilError(t, err)
-		assert.Assert(t, bytes.Equal(got, want))
-	})
 }
 
 // Adding the owner's permission rewrites the ACL for as long.

@@ -122,7 +122,7 @@ func roundTripFUSE(t *testing.T, r *rand.Rand, mode fuseMode) {
 		_, err := applied.apply(layer)
 		assert.NilError(t, err)
 		dir := converted.newPath()
-		opts := whiteout.ConvertOptions{From: mode.format, To: whiteout.AUFS, FUSE: true, Lowers: converted.lowers}
+		opts := whiteout.ConvertOptions{SharedStore: true, From: mode.format, To: whiteout.AUFS, FUSE: true, Lowers: converted.lowers}
 		assert.NilError(t, whiteout.Convert(t.Context(), dir, upper, opts))
 		converted.lowers = append([]string{dir}, converted.lowers...)
 		asAUFS := mergeAsAUFS(t, converted.lowers)

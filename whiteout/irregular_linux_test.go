@@ -129,9 +129,9 @@ func TestIrregularitiesAreBounded(t *testing.T) {
 	assert.Assert(t, len(result.Irregularities) > 100 && len(result.Irregularities) < 1100, len(result.Irregularities))
 }
 
-func TestIgnoreRoot(t *testing.T) {
+func TestRootEntryIsPassedOver(t *testing.T) {
 	eachFormat(t, allFormats, func(t *testing.T, s *stack) {
-		s.opts.IgnoreRoot = true
+		s.ownRoot = true
 		s.push("./ mode=700 x:user.k=v, f")
 		s.push("./../ mode=711, g")
 		root := s.tree()["."]
@@ -141,7 +141,7 @@ func TestIgnoreRoot(t *testing.T) {
 		own := s.newDir()
 		assert.NilError(t, os.Chmod(own, 0o751))
 		_, err := whiteout.Apply(t.Context(), own, bytes.NewReader(tarOf(t, "./ mode=700, f")),
-			whiteout.ApplyOptions{Format: s.format, Lowers: s.lowers, IgnoreRoot: true})
+			whiteout.ApplyOptions{Format: s.format, Lowers: s.lowers})
 		assert.NilError(t, err)
 		assert.Equal(t, layertest.Snapshot(t, own)["."].Mode, "0751")
 	})

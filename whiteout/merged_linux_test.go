@@ -16,9 +16,11 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -368,6 +370,7 @@ func TestReadersShowWhatFUSEOverlayfsShows(t *testing.T) {
 	// An unprivileged fuse-overlayfs writes whiteouts and markers as aufs does.
 	files := s.sibling(whiteout.AUFS)
 	files.lowers = s.lowers
+	assert.NilError(t, unix.Removexattr(s.lowers[0], record.TrustedXattr))
 	files.push("kept/.wh.a, remade/.wh..wh..opq, remade/new")
 	s.lowers = files.lowers
 	upper, target := s.newDir(), s.newDir()

@@ -19,6 +19,7 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -111,7 +112,7 @@ func TestLargeRecipeIsDraftedOnDisk(t *testing.T) {
 		recipe, err := s.applyAndReassemble(append(tarOf(t, entries), noise...))
 		assert.NilError(t, err)
 		assert.Assert(t, len(recipe) > len(noise))
-		assert.DeepEqual(t, layertest.List(t, s.lowers[0]), []string{"f"})
+		assert.DeepEqual(t, layertest.List(t, s.lowers[0]), []string{record.File, "f"})
 	}
 }
 

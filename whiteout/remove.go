@@ -6,18 +6,25 @@ import (
 	pkgerrors "github.com/pkg/errors"
 )
 
-// Remove deletes a layer directory of any format and depth, whatever its modes.
-// An absent directory is success. A symlink is removed, never followed.
+// Remove deletes a layer directory of any format and depth, whatever its modes and
+// flags, also on a full disk. An absent directory is success. A symlink is removed,
+// never followed.
 //
-// Remove first renames dir to a hidden name beside it, so that no failure or kill
-// leaves half a layer at dir. Calling it again with the same path finishes the
-// job, and also clears what a killed [Apply] has left for that path.
+// No failure or kill leaves half a layer at dir: Remove first renames it to a hidden
+// name beside it or, where it cannot, marks it as unfinished. Calling it again finishes
+// the job, and also clears what a killed [Apply] has left for that path.
 //
-// If anything is mounted on or in dir, the error matches EBUSY and the mount's
-// files stay. If an Apply is making dir, it matches [ErrInUse]. Remove does not
-// notice that a mount elsewhere uses dir as a layer.
+// If a mount uses anything in dir, or a call is writing it, the error matches
+// [ErrInUse]. If anything is mounted on or in dir, it matches EBUSY. Either way nothing
+// has changed.
 func Remove(ctx context.Context, dir string) error {
 	return pkgerrors.Wrapf(removeLayer(ctx, dir), "remove %s", dir)
+}
+
+// Sweep removes from the directory parent what killed calls have left there: hidden
+// directories, and those that are unfinished. It leaves what a live call is making.
+func Sweep(ctx context.Context, parent string) error {
+	return pkgerrors.Wrapf(sweep(ctx, parent), "sweep %s", parent)
 }
 
 // UsageResult is the space that a directory takes, the directory itself included.

@@ -11,6 +11,8 @@ import (
 
 func removeLayer(ctx context.Context, dir string) error { return unpack.Remove(ctx, dir) }
 
+func sweep(ctx context.Context, parent string) error { return unpack.Sweep(ctx, parent) }
+
 func usage(ctx context.Context, dir string) (UsageResult, error) {
 	if err := ctx.Err(); err != nil {
 		return UsageResult{}, err

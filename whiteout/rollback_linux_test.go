@@ -16,6 +16,7 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -126,7 +127,7 @@ func TestDirectoryMustBeFree(t *testing.T) {
 		assert.ErrorIs(t, second, whiteout.ErrInUse)
 		_, err = whiteout.Apply(t.Context(), dir, bytes.NewReader(tarOf(t, "third")), baseLayer)
 		assert.ErrorIs(t, err, whiteout.ErrNotEmpty)
-		assert.DeepEqual(t, layertest.List(t, dir), []string{"first"})
+		assert.DeepEqual(t, layertest.List(t, dir), []string{record.File, "first"})
 	}
 }
 
@@ -155,5 +156,5 @@ func TestKilledProcess(t *testing.T) {
 	_, err := whiteout.Apply(t.Context(), parent+"/"+name, bytes.NewReader(tarOf(t, "f")), baseLayer)
 	assert.NilError(t, err)
 	assert.DeepEqual(t, layertest.List(t, parent), []string{name})
-	assert.DeepEqual(t, layertest.List(t, parent+"/"+name), []string{"f"})
+	assert.DeepEqual(t, layertest.List(t, parent+"/"+name), []string{record.File, "f"})
 }

@@ -14,6 +14,7 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 	"github.com/unionkit/unionkit/xattrscan"
@@ -215,6 +216,7 @@ func TestScannerMissesNothing(t *testing.T) {
 			continue
 		}
 		for path, file := range layertest.Snapshot(t, s.lowers[0]) {
+			delete(file.Xattrs, record.UserXattr)
 			for name := range file.Xattrs {
 				isOpaque := name == "user.overlay.opaque"
 				assert.Assert(t, isOpaque && report.Opaque || !isOpaque && report.Xattrs, "%s has %s after %q", path, name, entries)

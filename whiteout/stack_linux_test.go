@@ -13,6 +13,7 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -44,13 +45,14 @@ func eachFormat(t *testing.T, formats []whiteout.Format, test func(t *testing.T,
 
 // stack is a growing pile of applied layers.
 type stack struct {
-	t      testing.TB
-	format whiteout.Format
-	dir    string
-	lowers []string // topmost first
-	blind  bool     // apply with neither Lowers nor Base
-	opts   whiteout.ApplyOptions
-	names  int
+	t       testing.TB
+	format  whiteout.Format
+	dir     string
+	lowers  []string // topmost first
+	blind   bool     // apply with neither Lowers nor Base
+	ownRoot bool     // apply without ApplyRoot
+	opts    whiteout.ApplyOptions
+	names   int
 	// mountOptions are those that tree mounts with.
 	mountOptions string
 }
@@ -87,6 +89,7 @@ func (s *stack) newDir() string {
 
 func (s *stack) apply(layer []byte) (whiteout.ApplyResult, error) {
 	dir, opts := s.newPath(), s.opts
+	opts.SharedStore, opts.GuessParents, opts.ApplyRoot = true, s.blind, !s.ownRoot
 	if opts.Format = s.format; !s.blind {
 		opts.Lowers, opts.Base = s.lowers, len(s.lowers) == 0
 	}
@@ -146,6 +149,10 @@ func (s *stack) mount(upper, options string) string {
 	}
 	assert.NilError(s.t, unix.Mount(fsType, target, fsType, 0, data+options), data+options)
 	return target
+}
+
+func withoutRecord(names []string) []string {
+	return slices.DeleteFunc(names, func(name string) bool { return name == record.File })
 }
 
 func unmount(t testing.TB, target string) { assert.NilError(t, unix.Unmount(target, 0)) }

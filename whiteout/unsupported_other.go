@@ -34,6 +34,10 @@ func squash(context.Context, io.Writer, []string, DiffOptions) (DiffResult, erro
 
 func openStack([]string, StackOptions) (openedStack, error) { return nil, errors.ErrUnsupported }
 
+func newUpper(context.Context, string, ApplyOptions) error { return errors.ErrUnsupported }
+
+func sweep(context.Context, string) error { return errors.ErrUnsupported }
+
 func removeLayer(context.Context, string) error { return errors.ErrUnsupported }
 
 func usage(context.Context, string) (UsageResult, error) { return UsageResult{}, errors.ErrUnsupported }

@@ -64,7 +64,7 @@ func (s *Scanner) prepare() error {
 	s.limits = *limits
 	// With no lowers to look in and no Finish, the tree has nothing to cancel.
 	s.tree = tree.New(context.Background(), tree.Discard{}, tree.Options{
-		LowersUnknown: true, Budget: &layer.Budget{Limits: &s.limits}, Irregular: &s.irregular,
+		LowersUnknown: true, GuessParents: true, Budget: &layer.Budget{Limits: &s.limits}, Irregular: &s.irregular,
 	})
 	return nil
 }

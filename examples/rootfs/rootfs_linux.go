@@ -131,7 +131,7 @@ func (j job) scan(ctx context.Context, img *image) error {
 // returns those, topmost first. As in Docker, no layer changes the root directory itself.
 func (j job) unpack(ctx context.Context, img *image, opts whiteout.ApplyOptions) ([]string, error) {
 	start := time.Now()
-	opts.Base, opts.IgnoreRoot = true, true
+	opts.Base = true
 	var entries, size, irregularities int64
 	var losses int
 	apply := func(i int, l layer, r io.Reader) error {
@@ -172,7 +172,8 @@ func (j job) makeStack(ctx context.Context, img *image) (overlay.Stack, error) {
 		return stack, fmt.Errorf("%w: the image has %d, and overlay takes %d",
 			unionmount.ErrTooManyLayers, len(img.layers), overlay.MaxLowers)
 	}
-	opts := whiteout.ApplyOptions{Format: j.scratch.Format(), AllowLoss: whiteout.LossDevices}
+	// Nothing here outlives the program, so nothing needs to reach the disk.
+	opts := whiteout.ApplyOptions{Format: j.scratch.Format(), AllowLoss: whiteout.LossDevices, NoSync: true}
 	if opts.Format != whiteout.Overlay { // a user namespace has one id and no devices
 		opts.AllowLoss = anyLoss
 	}
@@ -183,9 +184,8 @@ func (j job) makeStack(ctx context.Context, img *image) (overlay.Stack, error) {
 	}
 	stack.Upper, stack.Work = filepath.Join(j.dir, "upper"), filepath.Join(j.dir, "work")
 	stack.Volatile = stack.FUSEProgram == "" && j.scratch.Features.Volatile == nil // nothing here outlives the program
-	// An empty layer takes on the mode and owner of the image's root.
 	opts.Lowers = stack.Lowers
-	if _, err := whiteout.Apply(ctx, stack.Upper, strings.NewReader(""), opts); err != nil {
+	if err := whiteout.NewUpper(ctx, stack.Upper, opts); err != nil {
 		return stack, err
 	}
 	return stack, os.Mkdir(stack.Work, 0o700)

@@ -110,7 +110,7 @@ func (b *bench) durablePull() error {
 			return errors.Join(l.pullContainerd(withIgzip)(dir, blob, lowers), b.sync())
 		}
 		err := b.contest("pull with sync "+l.name, 1,
-			b.unpacking("unionkit", l.file("gzip"), l.pullOurs(whiteout.ApplyOptions{Sync: true})),
+			b.unpacking("unionkit", l.file("gzip"), l.pullOurs(whiteout.ApplyOptions{})),
 			b.unpacking("containerd with igzip", l.file("gzip"), thenSync))
 		if err != nil {
 			return err

@@ -36,6 +36,18 @@ func OpenDir(dir int, name string) (int, error) {
 	return Open(dir, name, unix.O_RDONLY|unix.O_DIRECTORY, 0)
 }
 
+// OpenDirWithin is OpenDir, but returns ErrOtherMount for a mount point.
+func OpenDirWithin(dir int, name string) (int, error) {
+	mount, err := MountOf(Inode{FD: dir})
+	if err != nil {
+		return -1, err
+	}
+	if err := mount.Require(Inode{FD: dir, Name: name}); err != nil {
+		return -1, err
+	}
+	return OpenDir(dir, name)
+}
+
 // OpenRoot opens a directory that the caller named, following symlinks.
 func OpenRoot(path string, flags int) (int, error) {
 	fd, err := unix.Open(path, flags|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)

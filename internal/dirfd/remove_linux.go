@@ -31,11 +31,21 @@ func RemoveAll(ctx context.Context, root, dir int, name string) error {
 	isDir, err := unlink(dir, name)
 	switch {
 	case isDir:
-		return removeInPasses(ctx, dir, name)
+		return removeInPasses(ctx, dir, name, false)
 	case err == nil || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENAMETOOLONG):
 		return nil
 	}
 	return &os.PathError{Op: "remove", Path: name, Err: err}
+}
+
+// Destroy is RemoveAll that also lifts the immutable and append-only flags and the
+// read-only flag of subvolumes, where the caller may.
+func Destroy(ctx context.Context, dir int, name string) error {
+	err := RemoveAll(ctx, dir, dir, name)
+	if errors.Is(err, unix.EPERM) || errors.Is(err, unix.EROFS) {
+		return removeInPasses(ctx, dir, name, true)
+	}
+	return err
 }
 
 // Clear is RemoveAll for every name in dir.
@@ -43,15 +53,15 @@ func Clear(ctx context.Context, root, dir int) error {
 	if err := requireSameMount(root, dir); err != nil {
 		return err
 	}
-	return removeInPasses(ctx, dir, "")
+	return removeInPasses(ctx, dir, "", false)
 }
 
 // removeInPasses walks until it finds nothing. The first pass does nearly all the
 // work, in parallel, and leaves the directories that its walkers shared.
-func removeInPasses(ctx context.Context, dir int, name string) error {
+func removeInPasses(ctx context.Context, dir int, name string, unlock bool) error {
 	for pass := range maxPasses {
-		var r remover
-		w := walk{op: "remove", visitor: &r, frugal: pass > 0}
+		r := remover{unlock: unlock}
+		w := walk{op: "remove", visitor: &r, frugal: pass > 0 || unlock}
 		err := w.run(ctx, dir, name)
 		if !w.frugal && isOutOfDescriptors(err) {
 			continue
@@ -64,7 +74,10 @@ func removeInPasses(ctx context.Context, dir int, name string) error {
 }
 
 // remover is the visitor that deletes.
-type remover struct{ foundAny atomic.Bool }
+type remover struct {
+	unlock   bool
+	foundAny atomic.Bool
+}
 
 func (r *remover) found() {
 	if !r.foundAny.Load() { // a store would move the cache line between processors
@@ -74,6 +87,9 @@ func (r *remover) found() {
 
 func (r *remover) file(dir int, name string) (isDir bool, err error) {
 	isDir, err = unlink(dir, name)
+	if r.unlock && (errors.Is(err, unix.EPERM) || errors.Is(err, unix.EROFS)) {
+		isDir, err = unlinkLocked(dir, name, err)
+	}
 	if err == nil {
 		r.found()
 	}
@@ -86,6 +102,9 @@ func (r *remover) enter(dir int, name string) (*level, error) {
 	// An empty directory can go without being opened.
 	if err != nil && unlinkat(dir, name, unix.AT_REMOVEDIR) == nil {
 		return nil, nil
+	}
+	if err == nil && r.unlock {
+		Unlock(sub.fd)
 	}
 	return sub, err
 }

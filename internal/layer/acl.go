@@ -46,8 +46,8 @@ type ACLOwner struct {
 
 // ACLFromText encodes the text that GNU tar, bsdtar and star write: entries of
 // TAG:QUALIFIER:PERMISSIONS[:ID], separated by newlines or commas. It returns ""
-// for no entries.
-func ACLFromText(text string, owner ACLOwner) (string, error) {
+// for no entries. Beside an error it returns what it could read, for ModeWithoutACL.
+func ACLFromText(text string, owner ACLOwner) (acl string, firstErr error) {
 	var entries []entry
 	for line := range strings.Lines(text) {
 		line, _, _ = strings.Cut(line, "#")
@@ -57,19 +57,41 @@ func ACLFromText(text string, owner ACLOwner) (string, error) {
 				continue
 			}
 			parsed, err := parseEntry(item, owner)
-			if err != nil {
-				return "", fmt.Errorf("%.80q: %w", item, err)
+			if err != nil && firstErr == nil {
+				firstErr = fmt.Errorf("%.80q: %w", item, err)
 			}
-			entries = append(entries, parsed)
+			if parsed.tag != 0 {
+				entries = append(entries, parsed)
+			}
 		}
 	}
 	if len(entries) == 0 {
-		return "", nil
+		return "", firstErr
 	}
-	if !isComplete(entries) {
-		return "", ErrIncomplete
+	if firstErr == nil && !isComplete(entries) {
+		firstErr = ErrIncomplete
 	}
-	return encode(entries), nil
+	return encode(entries), firstErr
+}
+
+// ModeWithoutACL returns the mode for a file that cannot have its access ACL. With an
+// ACL the mode's group bits are only a mask, which the group must not come to enjoy. And
+// those whom the ACL names in order to give them less must not get what others have.
+func ModeWithoutACL(mode uint32, acl string) uint32 {
+	const groupShift = 3
+	group, others := mode>>groupShift&7, mode&7
+	entries, _ := decode(acl) // what is no ACL says nothing
+	for _, e := range entries {
+		allowed := uint32(e.perm) & (mode >> groupShift)
+		onlyRestricts := allowed&^mode == 0 && allowed != mode&7 || e.perm == 0
+		if e.tag == tagUser || e.tag == tagGroup {
+			others &= allowed
+		}
+		if e.tag == tagOwnerGroup || e.tag == tagUser && onlyRestricts {
+			group &= allowed
+		}
+	}
+	return mode&^0o77 | group<<groupShift | others
 }
 
 // isComplete is the kernel's posix_acl_valid: one entry each for the owner, the
@@ -166,26 +188,33 @@ func encode(entries []entry) string {
 	return string(out)
 }
 
+func decode(acl string) (entries []entry, _ error) {
+	raw := []byte(acl)
+	if len(raw)%entrySize != headerSize || binary.LittleEndian.Uint32(raw) != version {
+		return nil, errors.New("not a POSIX ACL")
+	}
+	for item := range slices.Chunk(raw[headerSize:], entrySize) {
+		entries = append(entries, entry{binary.LittleEndian.Uint16(item), binary.LittleEndian.Uint16(item[2:]), binary.LittleEndian.Uint32(item[4:])})
+	}
+	return entries, nil
+}
+
 // MapACLIDs rewrites the users and groups that a stored ACL names.
 func MapACLIDs(value string, mapUID, mapGID func(uint32) (uint32, error)) (string, error) {
-	raw := []byte(value)
-	if len(raw)%entrySize != headerSize || binary.LittleEndian.Uint32(raw) != version {
-		return "", errors.New("not a POSIX ACL")
+	entries, err := decode(value)
+	if err != nil {
+		return "", err
 	}
-	var entries []entry
-	for item := range slices.Chunk(raw[headerSize:], entrySize) {
-		e := entry{binary.LittleEndian.Uint16(item), binary.LittleEndian.Uint16(item[2:]), binary.LittleEndian.Uint32(item[4:])}
-		var err error
+	for i, e := range entries {
 		switch e.tag {
 		case tagUser:
-			e.id, err = mapUID(e.id)
+			entries[i].id, err = mapUID(e.id)
 		case tagGroup:
-			e.id, err = mapGID(e.id)
+			entries[i].id, err = mapGID(e.id)
 		}
 		if err != nil {
 			return "", err
 		}
-		entries = append(entries, e)
 	}
 	return encode(entries), nil
 }

@@ -18,7 +18,7 @@ var (
 	ErrHiddenLinks     = errors.New("changes to hard links may lie outside the directory")
 	ErrChanged         = errors.New("changed while being read")
 	ErrNotEmpty        = errors.New("layer directory is not empty")
-	ErrInUse           = errors.New("layer directory is being written by another call")
+	ErrInUse           = errors.New("layer directory is in use")
 )
 
 // Damaged returns an ErrDamaged with its reason.

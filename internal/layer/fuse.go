@@ -13,7 +13,10 @@ package layer
 // It refuses to create a .wh. name for its users, but the kernel's overlay does
 // not. So these rules hold only for a directory known to be fuse-overlayfs's.
 
-import "slices"
+import (
+	"slices"
+	"strings"
+)
 
 const (
 	fuseOriginXattr = "user.fuseoverlayfs.origin"
@@ -69,4 +72,12 @@ func ClassifyFUSE(name string, info *Info) (kind Kind, subject string, err error
 		return Whiteout, name, nil
 	}
 	return AUFS.Classify(name, info)
+}
+
+// MisleadsFUSE reports whether fuse-overlayfs would take a directory's own xattr, as the
+// format stores it, for an opaque mark.
+func (f Format) MisleadsFUSE(x Xattr) bool {
+	name := f.Escape(x.Name)
+	isMark := name == fuseOpaqueXattr || name == Overlay.Xattr(OpaqueXattr) || name == OverlayUser.Xattr(OpaqueXattr)
+	return isMark && strings.HasPrefix(x.Value, OpaqueValue)
 }

@@ -64,7 +64,7 @@ func (m IDMapping) Xattr(x Xattr) Xattr {
 	case x.Err != nil || x.Value == "" || m.IsIdentity():
 	case IsACL(x.Name):
 		x.Value, x.Err = MapACLIDs(x.Value, m.UIDs.Lookup, m.GIDs.Lookup)
-	case x.Name == "security.capability":
+	case x.Name == CapabilityXattr:
 		x.Value, x.Err = m.capability(x.Value)
 	}
 	return x

@@ -8,6 +8,9 @@ const (
 	DefaultACL = "system.posix_acl_default"
 )
 
+// CapabilityXattr holds a program's capabilities.
+const CapabilityXattr = "security.capability"
+
 // IsACL reports whether the xattr holds a POSIX ACL.
 func IsACL(name string) bool { return name == AccessACL || name == DefaultACL }
 
@@ -22,11 +25,11 @@ type Xattr struct {
 func CompareXattrs(a, b Xattr) int { return strings.Compare(a.Name, b.Name) }
 
 // StorableOn reports whether an entry of the given type can have the xattr on any
-// Linux filesystem.
+// Linux filesystem and host.
 func (x Xattr) StorableOn(entryType byte) bool {
 	namespace, rest, _ := strings.Cut(x.Name, ".")
 	switch {
-	case rest == "" || strings.Contains(rest, "\x00") || BelongsToFilesystem(x.Name):
+	case rest == "" || strings.Contains(rest, "\x00") || BelongsToFilesystem(x.Name) || IsHostLabel(x.Name):
 		return false
 	case IsACL(x.Name) && x.Value == "":
 		return false
@@ -55,10 +58,10 @@ func BelongsToFilesystem(name string) bool {
 	return !IsACL(name)
 }
 
-// IsHostLabel reports whether the host's security module gives the xattr to every
-// file. A layer may set one, but it is never read back from a directory.
+// IsHostLabel reports whether the xattr is for the host's security module to give, so
+// that it must neither enter nor leave a layer.
 func IsHostLabel(name string) bool {
-	return name == "security.selinux" || name == "security.SMACK64" || name == "security.evm"
+	return name == "security.selinux" || name == "security.evm" || strings.HasPrefix(name, "security.SMACK64")
 }
 
 // XattrBytes returns the total size of names and values.

@@ -20,6 +20,9 @@ const (
 	File         = ".wh..wh.unionkit"
 )
 
+// IsXattr reports whether an xattr on a layer's root would be its record.
+func IsXattr(name string) bool { return name == TrustedXattr || name == UserXattr }
+
 const version = 2
 
 // ErrUnfinished is the error for a directory whose writer has not finished.

@@ -174,13 +174,37 @@ func addFile(dir int, r Record) error {
 	if err := unix.Renameat(dir, newFile, dir, File); err != nil {
 		return os.NewSyscallError("renameat", err)
 	}
+	if err := removeXattrs(inode); err != nil {
+		return err
+	}
+	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(dir, ".", []unix.Timespec{st.Atim, st.Mtim}, 0))
+}
+
+// Remove takes the record from an open directory.
+func Remove(dir int) error {
+	if err := unix.Unlinkat(dir, File, 0); err != nil && !errors.Is(err, unix.ENOENT) {
+		return os.NewSyscallError("unlinkat", err)
+	}
+	return removeXattrs(dirfd.Inode{FD: dir})
+}
+
+// removeXattrs asks first, since a caller who cannot see trusted xattrs may not remove them.
+func removeXattrs(dir dirfd.Inode) error {
 	for _, name := range []string{TrustedXattr, UserXattr} {
-		if _, err := inode.Xattr(name); err != nil {
+		if _, err := dir.Xattr(name); err != nil {
 			continue
 		}
-		if err := inode.RemoveXattr(name); err != nil {
+		if err := dir.RemoveXattr(name); err != nil {
 			return err
 		}
 	}
-	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(dir, ".", []unix.Timespec{st.Atim, st.Mtim}, 0))
+	return nil
+}
+
+// Spoil marks an open directory of any format as unfinished, in every place that takes
+// the mark, since some need no room on a full disk and others no privilege.
+func Spoil(dir int) {
+	for _, format := range []Format{Overlay, OverlayUser, AUFS} {
+		_ = Write(dir, Record{Format: format, Unfinished: true})
+	}
 }

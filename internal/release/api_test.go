@@ -79,19 +79,32 @@ func exportedAPI(t *testing.T) (lines []string) {
 	for _, name := range packages {
 		pkg, err := loader.Import(module + "/" + name)
 		assert.NilError(t, err)
+		shorten := localNames(pkg)
 		for _, objectName := range pkg.Scope().Names() {
 			object := pkg.Scope().Lookup(objectName)
 			if !object.Exported() {
 				continue
 			}
 			for _, line := range describe(object) {
-				line = strings.NewReplacer(module+"/"+name+".", "", module+"/", "").Replace(line)
+				line = shorten.Replace(line)
 				assert.Check(t, !strings.Contains(line, "internal/") && !strings.Contains(line, "pkg/errors"), line)
 				lines = append(lines, name+": "+line)
 			}
 		}
 	}
 	return lines
+}
+
+// localNames rewrites types as the package's own source spells them, aliases included.
+func localNames(pkg *types.Package) *strings.Replacer {
+	var pairs []string
+	for _, name := range slices.Backward(pkg.Scope().Names()) { // a longer name before its prefix
+		alias, isAlias := pkg.Scope().Lookup(name).Type().(*types.Alias)
+		if isAlias && strings.HasPrefix(types.Unalias(alias).String(), module+"/internal/") {
+			pairs = append(pairs, types.Unalias(alias).String(), alias.Obj().Name())
+		}
+	}
+	return strings.NewReplacer(append(pairs, pkg.Path()+".", "", module+"/", "")...)
 }
 
 // describe returns a line for each thing about object that a caller can rely on.

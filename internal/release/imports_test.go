@@ -36,7 +36,7 @@ func isWithin(path string, trees ...string) bool {
 
 func TestImportsPointDown(t *testing.T) {
 	notForMounts := slices.Concat(layerPackages, codecs)
-	notForLayers := append([]string{"github.com/moby/sys"}, mountPackages...)
+	notForLayers := append([]string{"github.com/moby/sys/mount"}, mountPackages...)
 	for pattern, forbidden := range map[string][]string{
 		"./overlay":           slices.Concat(notForMounts, inModule("aufs")),
 		"./aufs":              slices.Concat(notForMounts, inModule("overlay")),

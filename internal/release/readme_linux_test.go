@@ -36,7 +36,7 @@ func runAndCommit(ctx context.Context, dir string, layers []io.Reader, run func(
 	}
 	for i, layer := range layers {
 		unpacked := fmt.Sprint(dir, "/", i)
-		opts := whiteout.ApplyOptions{Format: format, Lowers: stack.Lowers, Base: i == 0, Sync: true}
+		opts := whiteout.ApplyOptions{Format: format, Lowers: stack.Lowers, Base: i == 0}
 		if _, err := whiteout.Apply(ctx, unpacked, layer, opts); err != nil {
 			return err
 		}

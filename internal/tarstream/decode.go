@@ -26,6 +26,7 @@ func (d Decoder) decode(e *layer.Entry, h *Header) error {
 	if err := d.decodeName(e, h.Name); err != nil {
 		return err
 	}
+	e.Mode = uint32(h.Mode & 0o7777)
 	if err := d.decodeXattrs(e, h); err != nil {
 		return err
 	}
@@ -36,7 +37,7 @@ func (d Decoder) decode(e *layer.Entry, h *Header) error {
 		e.Kind = layer.Bookkeeping
 		return d.Irregular.Tolerate("", layer.Damaged("the root is not a directory"))
 	}
-	e.Mode, e.UID, e.GID = uint32(h.Mode&0o7777), uint32(h.UID), uint32(h.GID)
+	e.UID, e.GID = uint32(h.UID), uint32(h.GID)
 	e.ModTime, e.AccessTime = h.ModTime, h.AccessTime
 	if e.Type == layer.TypeHardLink { // whose own attributes mean nothing
 		return d.decodeLinkTarget(e, h.Link)
@@ -96,6 +97,9 @@ func (d Decoder) decodeXattrs(e *layer.Entry, h *Header) error {
 		}
 		if err := d.Irregular.Tolerate(e.Path, x.Err); err != nil {
 			return err
+		}
+		if x.Name == layer.AccessACL {
+			e.Mode = layer.ModeWithoutACL(e.Mode, x.Value)
 		}
 		// Without a value, an ACL is one more xattr that Linux does not store.
 		xattrs[i] = layer.Xattr{Name: x.Name}

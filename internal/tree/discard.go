@@ -13,6 +13,7 @@ func (Discard) Create(*Node, *layer.Entry) (bool, error) { return false, nil }
 func (Discard) Link(*Node, *Node) error                  { return nil }
 func (Discard) CopyUp(*Node, Lower) error                { return nil }
 func (Discard) Remove(*Node) error                       { return nil }
+func (Discard) MakeRoom(*Node) error                     { return nil }
 func (Discard) EnterDir(Dir) error                       { return nil }
 func (Discard) LeaveDir(Dir) error                       { return nil }
 func (Discard) Hide(*Node, bool) error                   { return nil }

@@ -106,6 +106,8 @@ func (s fakeStore) Link(target, n *Node) error {
 	return s.put(n, " hard="+target.Path())
 }
 
+func (s fakeStore) MakeRoom(n *Node) error { return s.Remove(n) }
+
 func (s fakeStore) Remove(n *Node) error {
 	maps.DeleteFunc(s, func(path, _ string) bool { return strings.HasPrefix(path+"/", n.Path()+"/") })
 	return nil
@@ -141,7 +143,7 @@ func (s fakeStore) String() string {
 
 func newTree(t testing.TB, store Store, lower Lower) *Tree {
 	return New(t.Context(), store, Options{
-		Lower: lower, LowersUnknown: lower == nil,
+		Lower: lower, LowersUnknown: lower == nil, GuessParents: true,
 		Budget: &layer.Budget{Limits: layer.DefaultLimits()}, Irregular: &layer.Irregularities{Strict: true},
 	})
 }

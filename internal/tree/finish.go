@@ -72,7 +72,7 @@ func (t *Tree) describe(n *Node, hidden bool) (Dir, error) {
 		return dir, nil
 	}
 	if t.opts.LowersUnknown && n != t.root {
-		t.guessedParents = true
+		return dir, t.guessParent(n)
 	}
 	lower, err := t.Lower(n)
 	if isDir(lower) {

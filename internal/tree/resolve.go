@@ -158,7 +158,7 @@ func (t *Tree) symlinkAt(at position, why purpose) (string, error) {
 		return "", nil
 	}
 	if t.opts.LowersUnknown && !why.isDeletion() {
-		t.guessedParents = true // that it is no symlink, even if it is listed later
+		return "", t.guessParent(n) // that it is no symlink, even if it is listed later
 	}
 	lower, err := t.Lower(n)
 	if why.isDeletion() && errors.Is(err, fs.ErrPermission) {

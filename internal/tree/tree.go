@@ -14,6 +14,7 @@ package tree
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/unionkit/unionkit/internal/layer"
 )
@@ -50,6 +51,8 @@ type Store interface {
 	CopyUp(n *Node, lower Lower) error
 	// Remove takes away what the Store has put at n, with all that is in it.
 	Remove(n *Node) error
+	// MakeRoom is Remove when Create follows, so it may leave the replacing to that.
+	MakeRoom(n *Node) error
 
 	// Finish calls EnterDir and LeaveDir for each directory, around the calls for
 	// what is in it.
@@ -66,12 +69,14 @@ type Options struct {
 	Lower Lower
 	// LowersUnknown says that there may be layers beneath although Lower is nil.
 	LowersUnknown bool
+	// GuessParents then allows a directory that the layer uses without listing it first.
+	GuessParents bool
 	// InPlace says that Lower is the very directory that the Store changes. The
 	// Store is then told to make a directory before anything is looked up in it,
 	// which lets it open one that denies its owner access.
 	InPlace bool
-	// IgnoreRoot passes over the root's entry.
-	IgnoreRoot bool
+	// ApplyRoot takes the root's entry, which is otherwise passed over.
+	ApplyRoot bool
 
 	Budget    *layer.Budget
 	Irregular *layer.Irregularities
@@ -105,6 +110,16 @@ func (t *Tree) Root() *Node { return t.root }
 // directory without listing it first. It is complete after Finish.
 func (t *Tree) GuessedParents() bool { return t.guessedParents }
 
+// guessParent takes n for a plain directory, although the lowers are unknown.
+func (t *Tree) guessParent(n *Node) error {
+	t.guessedParents = true
+	if t.opts.GuessParents {
+		return nil
+	}
+	return fmt.Errorf("%w: the layer uses the directory %q without listing it first; give Lowers, or set Base if nothing lies below, "+
+		"or GuessParents", layer.ErrNeedsLowers, n.Path())
+}
+
 // FirstOpaque returns the first directory found to be opaque without a marker, or
 // nil: the layer also deletes its name, or has used that for something else. A
 // directory that only holds whiteouts counts, since a tar that is served as it is
@@ -117,7 +132,7 @@ func (t *Tree) Add(e *layer.Entry) error {
 	switch {
 	case e.Kind == layer.Whiteout || e.Kind == layer.Opaque:
 		return t.addDeletion(deletion{e.Kind, e.Path})
-	case !e.Stored(), e.Path == "" && t.opts.IgnoreRoot:
+	case !e.Stored(), e.Path == "" && !t.opts.ApplyRoot:
 		return nil
 	case e.Path == "":
 		return t.addDir(t.root, e)
@@ -168,7 +183,7 @@ func (t *Tree) addDir(n *Node, e *layer.Entry) error {
 
 func (t *Tree) addFile(n *Node, e *layer.Entry) error {
 	if n.isStored() {
-		if err := t.store.Remove(n); err != nil {
+		if err := t.store.MakeRoom(n); err != nil {
 			return err
 		}
 	}

@@ -1,18 +1,17 @@
 package unpack
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"os"
+	"math"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/tree"
-	"github.com/unionkit/unionkit/internal/view"
 )
 
 // isRefusal tells what the filesystem or the caller's privilege does not allow
@@ -36,75 +35,6 @@ func isTooLarge(err error, inode dirfd.Inode, xattrsSize int) bool {
 	blockSize := uint64(fs.Bsize)
 	hasInodes := fs.Files == 0 || fs.Ffree > spareInodes // btrfs does not count them
 	return uint64(xattrsSize)+blockOverhead > blockSize && fs.Bavail*blockSize > spareBytes && hasInodes
-}
-
-var errNeverStored = errors.New("not an xattr that Linux stores on such a file, or not in a form that it takes")
-
-// hostAttrs maps an entry's ids and drops the xattrs that cannot be set.
-func (s *Sink) hostAttrs(n *tree.Node, entryType byte, attrs layer.Attrs) (layer.Attrs, error) {
-	ids := s.opts.IDs
-	uid, uidErr := ids.UIDs.Lookup(attrs.UID)
-	if uidErr != nil {
-		uid = fallbackID(ids.UIDs, s.euid)
-	}
-	gid, gidErr := ids.GIDs.Lookup(attrs.GID)
-	if gidErr != nil {
-		gid = fallbackID(ids.GIDs, os.Getegid())
-	}
-	if uidErr != nil || gidErr != nil {
-		if err := s.loseOwner(n, cmp.Or(uidErr, gidErr)); err != nil {
-			return attrs, err
-		}
-	}
-	given := attrs.Xattrs
-	attrs.UID, attrs.GID, attrs.Xattrs = uid, gid, nil
-	for _, x := range given {
-		var err error
-		mapped := ids.Xattr(x)
-		switch {
-		case x.Err == nil && !x.StorableOn(entryType):
-			err = s.losses.addXattr(ForeignXattrs, n.Path(), x.Name, errNeverStored)
-		case mapped.Err != nil:
-			err = s.losses.addXattr(Xattrs, n.Path(), x.Name, mapped.Err)
-		default:
-			attrs.Xattrs = append(attrs.Xattrs, mapped)
-		}
-		if err != nil {
-			return attrs, err
-		}
-	}
-	return attrs, nil
-}
-
-// fallbackID gives what has no id in the map to the container's root.
-func fallbackID(ranges layer.IDRanges, own int) uint32 {
-	root, err := ranges.Lookup(0)
-	if err != nil {
-		return uint32(own)
-	}
-	return root
-}
-
-func (s *Sink) loseOwner(n *tree.Node, cause error) error {
-	return s.losses.add("the owner", Loss{Kind: Owners, Path: n.Path(), Err: cause})
-}
-
-// lowerAttrs returns the attributes for a copy of a lower file or directory.
-func (s *Sink) lowerAttrs(n *tree.Node, lower *view.File) (layer.Attrs, error) {
-	attrs := lower.Attrs
-	if lower.OwnerErr != nil {
-		if err := s.loseOwner(n, lower.OwnerErr); err != nil {
-			return attrs, err
-		}
-		attrs.UID, attrs.GID = 0, 0
-		if !s.opts.IDMappedLowers {
-			attrs.UID, attrs.GID = uint32(s.euid), uint32(os.Getegid())
-		}
-	}
-	if s.opts.IDMappedLowers {
-		return s.hostAttrs(n, lower.Type, attrs)
-	}
-	return attrs, nil
 }
 
 // setAttrs changes only what differs. Asking the inode costs less than a chown
@@ -134,7 +64,28 @@ func (s *Sink) setAttrs(n *tree.Node, inode dirfd.Inode, attrs *layer.Attrs) err
 	if accessed.IsZero() {
 		accessed = attrs.ModTime
 	}
-	return inode.SetTimes(accessed, attrs.ModTime)
+	if err := inode.SetTimes(accessed, attrs.ModTime); err != nil {
+		return err
+	}
+	return s.checkTime(n, inode, attrs.ModTime)
+}
+
+// checkTime reports a time that the kernel has clamped to the filesystem's range, which it
+// does without an error. Those that can hold a layer all reach from 1970 to 2038.
+func (s *Sink) checkTime(n *tree.Node, inode dirfd.Inode, wanted time.Time) error {
+	if wanted.Unix() >= 0 && wanted.Unix() <= math.MaxInt32 {
+		return nil
+	}
+	st, err := inode.Stat()
+	if err != nil {
+		return err
+	}
+	stored := inode.ModTime(&st)
+	if stored.Unix() == wanted.Unix() {
+		return nil
+	}
+	cause := fmt.Errorf("the filesystem holds %v in place of %v: %w", stored.UTC(), wanted.UTC(), unix.ERANGE)
+	return s.losses.add("the time", Loss{Kind: Times, Path: n.Path(), Err: cause})
 }
 
 func (s *Sink) setOwner(n *tree.Node, inode dirfd.Inode, attrs *layer.Attrs) error {
@@ -210,11 +161,22 @@ func (s *Sink) setXattrs(n *tree.Node, inode dirfd.Inode, xattrs []layer.Xattr, 
 			err = inode.SetXattr(s.opts.Format.Escape(x.Name), x.Value)
 		}
 		if isRefusal(err) || isTooLarge(err, inode, size) {
-			err = s.losses.addXattr(Xattrs, n.Path(), x.Name, err)
+			err = s.loseXattr(n, inode, x, err)
 		}
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (s *Sink) loseXattr(n *tree.Node, inode dirfd.Inode, x layer.Xattr, cause error) error {
+	if err := s.losses.addXattr(Xattrs, n.Path(), x.Name, cause); err != nil || x.Name != layer.AccessACL {
+		return err
+	}
+	st, err := inode.Stat()
+	if err != nil {
+		return err
+	}
+	return inode.Chmod(layer.ModeWithoutACL(st.Mode&0o7777, x.Value))
 }

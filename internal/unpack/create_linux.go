@@ -23,15 +23,20 @@ type job struct {
 	link         string
 	major, minor uint32
 	attrs        layer.Attrs
+	size         int64
 	data         []byte // of a queued file
 }
 
-func (j *job) inode() dirfd.Inode { return dirfd.Inode{FD: j.dir.fd, Name: j.node.Name()} }
-
 func (s *Sink) newJob(n *tree.Node, e *layer.Entry, attrs layer.Attrs) (job, error) {
+	if err := s.admit(e.Type, &attrs); err != nil {
+		return job{}, err
+	}
+	if err := s.checkSpelling(n); err != nil {
+		return job{}, err
+	}
 	dir, err := s.open(n.Parent())
 	return job{
-		node: n, dir: dir, entryType: e.Type, inheritsACL: s.hasDefaultACL(n.Parent()),
+		node: n, dir: dir, entryType: e.Type, size: e.Size, inheritsACL: s.hasDefaultACL(n.Parent()),
 		link:  strings.Clone(e.Link), // or a queued job would keep a whole header alive
 		major: e.DevMajor, minor: e.DevMinor, attrs: attrs,
 	}, err
@@ -58,7 +63,7 @@ func (s *Sink) Create(n *tree.Node, e *layer.Entry) (lost bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	s.size += e.Size // which TotalBytes bounds
+	s.result.Size += e.Size // which TotalBytes bounds
 	switch {
 	case e.Disk != nil:
 		return false, s.share(&j, e)
@@ -79,7 +84,7 @@ func (s *Sink) Create(n *tree.Node, e *layer.Entry) (lost bool, err error) {
 
 // runQueued does a job on a worker.
 func (s *Sink) runQueued(j *job) error {
-	err := s.create(j, func(fd int) error { return dirfd.WriteAt(fd, j.data, 0) })
+	err := s.create(j, func(fd int) error { return writeWhole(fd, j.data) })
 	if err != nil { // only then is the path worth building
 		return layer.EntryError(j.node.Path(), err)
 	}
@@ -88,17 +93,32 @@ func (s *Sink) runQueued(j *job) error {
 
 // create makes the job's inode, and has write fill it if it is a regular file.
 func (s *Sink) create(j *job, write func(fd int) error) error {
+	err := s.createAs(j, j.node.Name(), write, s.flush.closeFile)
+	if !s.isFlat() || !errors.Is(err, unix.EEXIST) { // trying first saves looking for an earlier file
+		return explainTaken(err)
+	}
+	waitAndClose := func(fd int) error { return s.flush.waitAndClose([]int{fd}) }
+	return s.replace(j.dir.fd, j.node.Name(), func(spare string) error { return s.createAs(j, spare, write, waitAndClose) })
+}
+
+// explainTaken is for making a name that the layer has not used yet.
+func explainTaken(err error) error {
+	if errors.Is(err, unix.EEXIST) {
+		return fmt.Errorf("%w: %w", errFoldedName, err)
+	}
+	return err
+}
+
+// createAs leaves nothing under the name if it fails. It hands a file that has data
+// to closeFile.
+func (s *Sink) createAs(j *job, name string, write, closeFile func(fd int) error) error {
 	if j.entryType != layer.TypeFile {
-		if err := s.makeSpecial(j); err != nil {
+		if err := makeSpecial(j, name); err != nil {
 			return err
 		}
-		return s.finishInode(j, j.inode())
+		return unlinkIfFailed(j.dir.fd, name, s.finishInode(j, dirfd.Inode{FD: j.dir.fd, Name: name}))
 	}
-	var fd int
-	err := s.overExisting(j, func() (err error) {
-		fd, err = dirfd.Open(j.dir.fd, j.node.Name(), unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, j.attrs.Mode&0o777)
-		return err
-	})
+	fd, err := dirfd.Open(j.dir.fd, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, j.attrs.Mode&0o777)
 	if err != nil {
 		return err
 	}
@@ -106,31 +126,28 @@ func (s *Sink) create(j *job, write func(fd int) error) error {
 	if err == nil {
 		err = s.finishInode(j, dirfd.Inode{FD: fd})
 	}
-	return errors.Join(err, os.NewSyscallError("close", unix.Close(fd)))
+	if err != nil || j.size == 0 {
+		return unlinkIfFailed(j.dir.fd, name, errors.Join(err, closeFD(fd)))
+	}
+	return closeFile(fd)
 }
+
+func unlinkIfFailed(dir int, name string, err error) error {
+	if err != nil {
+		_ = unix.Unlinkat(dir, name, 0)
+	}
+	return err
+}
+
+const mknodCall = "mknodat"
 
 // makeSpecial makes an inode that has no data.
-func (s *Sink) makeSpecial(j *job) error {
-	return s.overExisting(j, func() error {
-		if j.entryType == layer.TypeSymlink {
-			return os.NewSyscallError("symlinkat", unix.Symlinkat(j.link, j.dir.fd, j.node.Name()))
-		}
-		mode := view.FileType(j.entryType) | j.attrs.Mode&0o777
-		return os.NewSyscallError("mknodat", unix.Mknodat(j.dir.fd, j.node.Name(), mode, int(unix.Mkdev(j.major, j.minor))))
-	})
-}
-
-// overExisting removes a Flat directory's earlier file only when it is in the way,
-// which saves looking for one.
-func (s *Sink) overExisting(j *job, makeName func() error) error {
-	err := makeName()
-	if !s.isFlat() || !errors.Is(err, unix.EEXIST) {
-		return err
+func makeSpecial(j *job, name string) error {
+	if j.entryType == layer.TypeSymlink {
+		return os.NewSyscallError("symlinkat", unix.Symlinkat(j.link, j.dir.fd, name))
 	}
-	if err := dirfd.RemoveAll(s.ctx, s.rootFD, j.dir.fd, j.node.Name()); err != nil {
-		return err
-	}
-	return makeName()
+	mode := view.FileType(j.entryType) | j.attrs.Mode&0o777
+	return os.NewSyscallError(mknodCall, unix.Mknodat(j.dir.fd, name, mode, int(unix.Mkdev(j.major, j.minor))))
 }
 
 func (s *Sink) finishInode(j *job, inode dirfd.Inode) error {
@@ -145,11 +162,9 @@ func (s *Sink) finishInode(j *job, inode dirfd.Inode) error {
 // createDevice does not queue its job, since later entries depend on whether the
 // device was lost.
 func (s *Sink) createDevice(j *job) (lost bool, err error) {
-	err = s.makeSpecial(j)
-	switch {
-	case err == nil:
-		return false, s.finishInode(j, j.inode())
-	case isRefusal(err):
+	err = s.create(j, nil)
+	var failed *os.SyscallError
+	if errors.As(err, &failed) && failed.Syscall == mknodCall && isRefusal(err) {
 		return true, s.loseDevice(j.node, err)
 	}
 	return false, err
@@ -160,11 +175,14 @@ func (s *Sink) loseDevice(n *tree.Node, cause error) error {
 	if err := s.losses.add("the device", Loss{Kind: Devices, Path: n.Path(), Err: cause}); err != nil {
 		return err
 	}
+	if !s.mayBeTaken(n) {
+		return nil
+	}
 	return s.Remove(n)
 }
 
-// spareName is one that no entry can have.
-const spareName = layer.BookkeepingPrefix + "link"
+// mayBeTaken reports whether a file that answers to n's name is one to replace.
+func (s *Sink) mayBeTaken(n *tree.Node) bool { return s.isFlat() || n.Parent().Holds(n.Name()) }
 
 // Link gives target's inode the name n, in place of whatever has it.
 func (s *Sink) Link(target, n *tree.Node) error {
@@ -177,6 +195,9 @@ func (s *Sink) Link(target, n *tree.Node) error {
 	if err := s.workers.drain(); err != nil {
 		return err
 	}
+	if err := s.checkSpelling(n); err != nil {
+		return err
+	}
 	from, err := s.open(target.Parent())
 	if err != nil {
 		return err
@@ -186,25 +207,19 @@ func (s *Sink) Link(target, n *tree.Node) error {
 	if err != nil {
 		return err
 	}
-	err = unix.Linkat(from.fd, target.Name(), to.fd, n.Name(), 0)
-	if !errors.Is(err, unix.EEXIST) {
-		return os.NewSyscallError("linkat", err)
+	linkAs := func(name string) error {
+		return os.NewSyscallError("linkat", unix.Linkat(from.fd, target.Name(), to.fd, name, 0))
 	}
-	// Link first: the target may lie inside the directory that is in the way.
-	if err := dirfd.RemoveAll(s.ctx, s.rootFD, to.fd, spareName); err != nil {
-		return err
+	err = linkAs(n.Name())
+	if !errors.Is(err, unix.EEXIST) || !s.mayBeTaken(n) {
+		return explainTaken(err)
 	}
-	if err := unix.Linkat(from.fd, target.Name(), to.fd, spareName, 0); err != nil {
-		return os.NewSyscallError("linkat", err)
-	}
-	err = s.Remove(n)
-	if err == nil {
-		err = os.NewSyscallError("renameat", unix.Renameat(to.fd, spareName, to.fd, n.Name()))
-	}
-	if err != nil {
-		_ = unix.Unlinkat(to.fd, spareName, 0)
-	}
-	return err
+	return s.replace(to.fd, n.Name(), func(spare string) error {
+		if err := linkAs(spare); err != nil { // first, since the target may lie inside what is in the way
+			return err
+		}
+		return s.MakeRoom(n)
+	})
 }
 
 // CopyUp copies a lower file to n. In a Flat directory it is there already.
@@ -235,14 +250,30 @@ func (s *Sink) CopyUp(n *tree.Node, lower tree.Lower) error {
 // 32,000 of the filesystem that allows fewest.
 const maxSharedLinks = 8000
 
-// share takes an entry of another directory, by a hard link if that is allowed.
+// share takes an entry of another directory without copying its data, if it can.
 func (s *Sink) share(j *job, e *layer.Entry) error {
 	if e.Disk.Name != "" && e.Disk.Links <= maxSharedLinks {
 		err := unix.Linkat(e.Disk.Dir, e.Disk.Name, j.dir.fd, j.node.Name(), 0)
 		mustCopy := errors.Is(err, unix.EXDEV) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EMLINK)
+		if err == nil {
+			s.result.shared = true
+			return s.flushShared(e)
+		}
 		if !mustCopy {
-			return os.NewSyscallError("linkat", err)
+			return explainTaken(os.NewSyscallError("linkat", err))
 		}
 	}
 	return s.create(j, func(fd int) error { return s.copyData(fd, e.Disk.FD, e.Size) })
+}
+
+// flushShared is for data that its writer may not have flushed.
+func (s *Sink) flushShared(e *layer.Entry) error {
+	if e.Size == 0 || s.flush.method == noFlush {
+		return nil
+	}
+	fd, err := unix.FcntlInt(uintptr(e.Disk.FD), unix.F_DUPFD_CLOEXEC, 0)
+	if err != nil {
+		return os.NewSyscallError("dup", err)
+	}
+	return s.flush.closeFile(fd)
 }

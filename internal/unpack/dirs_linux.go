@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -11,24 +12,6 @@ import (
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/tree"
 )
-
-// dirState is what is kept until Finish about a directory that is listed or was
-// there before the layer.
-type dirState struct {
-	listed *layer.Attrs // with the host's ids
-	before *layer.Attrs
-	// hasDefaultACL says that new files inherit an ACL, which must be taken off them.
-	hasDefaultACL bool
-}
-
-func (s *Sink) stateOf(n *tree.Node) *dirState {
-	state := s.dirs[n]
-	if state == nil {
-		state = new(dirState)
-		s.dirs[n] = state
-	}
-	return state
-}
 
 func (s *Sink) hasDefaultACL(n *tree.Node) bool {
 	state := s.dirs[n]
@@ -45,19 +28,12 @@ func (s *Sink) open(n *tree.Node) (*openDir, error) {
 	return s.openDirs.open(n)
 }
 
-// SetDirAttrs keeps a directory's attributes for LeaveDir.
-func (s *Sink) SetDirAttrs(n *tree.Node, attrs layer.Attrs) error {
-	attrs, err := s.hostAttrs(n, layer.TypeDir, attrs)
-	if err != nil {
-		return err
-	}
-	s.stateOf(n).listed = &attrs
-	return s.opts.Budget.AddDir(attrs.Xattrs)
-}
-
 // MakeDir puts n on disk, open to its owner until LeaveDir gives it its attributes.
 func (s *Sink) MakeDir(n *tree.Node) error {
 	if err := s.opts.Format.CheckName(n.Name()); err != nil {
+		return err
+	}
+	if err := s.checkSpelling(n); err != nil {
 		return err
 	}
 	var inTheWay tree.Lower
@@ -75,7 +51,13 @@ func (s *Sink) MakeDir(n *tree.Node) error {
 	inode := dirfd.Inode{FD: parent.fd, Name: n.Name()}
 	s.hasPseudoLinks = s.hasPseudoLinks || n.Name() == layer.PseudoLinkDir
 	if fileOf(inTheWay).IsDir() {
-		return s.adoptDir(n, inode, &inTheWay.Entry().Attrs)
+		if err := s.adoptDir(n, inode, &inTheWay.Entry().Attrs); err != nil {
+			return err
+		}
+		if err := s.flush.includeFilesystem(inode, fileOf(inTheWay).Identity.Dev); err != nil {
+			return err
+		}
+		return s.learnSpellings(n)
 	}
 	if inTheWay != nil {
 		if err := dirfd.RemoveAll(s.ctx, s.rootFD, inode.FD, inode.Name); err != nil {
@@ -92,7 +74,7 @@ func (s *Sink) createDir(n *tree.Node, inode dirfd.Inode) error {
 		mode = state.listed.Mode&0o055 | 0o700 // usually the final mode, which saves a chmod
 	}
 	if err := unix.Mkdirat(inode.FD, inode.Name, mode); err != nil {
-		return os.NewSyscallError("mkdirat", err)
+		return explainTaken(os.NewSyscallError("mkdirat", err))
 	}
 	if s.hasDefaultACL(n.Parent()) {
 		if err := errors.Join(inode.RemoveXattr(layer.DefaultACL), inode.RemoveXattr(layer.AccessACL)); err != nil {
@@ -115,19 +97,95 @@ func (s *Sink) adoptDir(n *tree.Node, inode dirfd.Inode, before *layer.Attrs) er
 	return err
 }
 
-// Remove takes whatever is at n off the disk, once no worker can be writing to it.
+// Remove takes whatever is at n off the disk.
 func (s *Sink) Remove(n *tree.Node) error {
-	if err := s.workers.drain(); err != nil {
+	if err := s.checkSpelling(n); err != nil {
+		return err
+	}
+	if err := s.forget(n); err != nil {
 		return err
 	}
 	parent, err := s.open(n.Parent())
 	if err != nil {
 		return err
 	}
-	s.openDirs.closeFrom(n.Depth())
-	delete(s.dirs, n)
+	delete(s.spellings, spelling{n.Parent(), n.Name()})
 	if s.recipe != nil {
 		return s.recipe.SetAside(n.Path(), dirfd.Inode{FD: parent.fd, Name: n.Name()})
 	}
 	return dirfd.RemoveAll(s.ctx, s.rootFD, parent.fd, n.Name())
+}
+
+// MakeRoom is Remove, except that a Flat directory's file stays until its successor is whole.
+func (s *Sink) MakeRoom(n *tree.Node) error {
+	if s.isFlat() {
+		return s.forget(n)
+	}
+	return s.Remove(n)
+}
+
+// forget returns once no worker is writing to n, and no directory in it is open.
+func (s *Sink) forget(n *tree.Node) error {
+	if err := s.workers.drain(); err != nil {
+		return err
+	}
+	s.openDirs.closeFrom(n.Depth())
+	delete(s.dirs, n)
+	return nil
+}
+
+// LeaveDir hides what a directory must hide and gives it its attributes.
+func (s *Sink) LeaveDir(dir tree.Dir) error {
+	plan := s.leaveOpacity()
+	opened, err := s.open(dir.Node)
+	if err != nil {
+		return err
+	}
+	inode := dirfd.Inode{FD: opened.fd}
+	state := s.stateOf(dir.Node)
+	delete(s.dirs, dir.Node)
+	switch {
+	case !s.isFlat():
+		err = s.writeOpacity(inode, plan)
+	case dir.Emptied && state.before != nil:
+		err = s.removeOthers(dir.Node, opened.fd)
+	}
+	if err != nil {
+		return err
+	}
+	if s.keepsOwnAttrs(dir, state) {
+		return s.restoreDir(dir.Node, inode, state.before)
+	}
+	attrs, err := s.dirAttrs(dir, state)
+	if err != nil {
+		return err
+	}
+	if err := s.admit(layer.TypeDir, &attrs); err != nil {
+		return err
+	}
+	if state.before != nil {
+		if err := clearXattrs(inode); err != nil {
+			return err
+		}
+	}
+	return s.setAttrs(dir.Node, inode, &attrs)
+}
+
+// restoreDir undoes what working in a directory did to it.
+func (s *Sink) restoreDir(n *tree.Node, dir dirfd.Inode, before *layer.Attrs) error {
+	st, err := dir.Stat()
+	if err != nil {
+		return err
+	}
+	if err := s.setModeAndXattrs(n, dir, st.Mode&0o7777, &layer.Attrs{Mode: before.Mode}); err != nil {
+		return err
+	}
+	if dir.ModTime(&st).Equal(before.ModTime) {
+		return nil
+	}
+	err = dir.SetTimes(time.Unix(st.Atim.Unix()), before.ModTime)
+	if errors.Is(err, unix.EPERM) {
+		return nil // someone else's directory, of which the layer says nothing
+	}
+	return err
 }

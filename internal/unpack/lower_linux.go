@@ -11,8 +11,8 @@ import (
 
 // lowerFile shows the tree a file of the merged lowers.
 type lowerFile struct {
-	sink *Sink
-	file *view.File
+	planner *planner
+	file    *view.File
 	// A directory is listed once many names have been looked up in it, since a name
 	// that no lower has would otherwise cost a system call in each of them.
 	lookups int
@@ -26,11 +26,11 @@ const (
 	lowerFileBytes       = 48
 )
 
-func (s *Sink) asLower(file *view.File) tree.Lower {
+func (p *planner) asLower(file *view.File) tree.Lower {
 	if file == nil {
 		return nil
 	}
-	return &lowerFile{sink: s, file: file}
+	return &lowerFile{planner: p, file: file}
 }
 
 // fileOf is the reverse of asLower.
@@ -46,28 +46,28 @@ func (l *lowerFile) Entry() *layer.Entry { return &l.file.Entry }
 func (l *lowerFile) Footprint() int { return lowerFileBytes + l.file.Footprint() }
 
 func (l *lowerFile) Lookup(name string) (tree.Lower, error) {
-	s := l.sink
+	p := l.planner
 	l.lookups++
-	if l.lookups == lookupsBeforeListing && len(s.opts.Lowers) >= lowersWorthListing {
+	if l.lookups == lookupsBeforeListing && len(p.opts.Lowers) >= lowersWorthListing {
 		l.list()
 	}
 	if l.listing == nil {
-		file, err := s.lowers.Lookup(l.file, name)
-		return s.asLower(file), err
+		file, err := p.lowers.Lookup(l.file, name)
+		return p.asLower(file), err
 	}
 	i, found := slices.BinarySearchFunc(l.listing, name, func(n view.Name, name string) int { return strings.Compare(n.Name, name) })
 	if !found {
 		return nil, nil
 	}
-	file, err := s.lowers.LookupListed(l.file, l.listing[i])
-	return s.asLower(file), err
+	file, err := p.lowers.LookupListed(l.file, l.listing[i])
+	return p.asLower(file), err
 }
 
 // list only saves time, so a directory that cannot be listed, or not within the
 // limits, is left to single lookups.
 func (l *lowerFile) list() {
-	lowers := l.sink.lowers
-	_ = lowers.List(l.file, len(l.sink.opts.Lowers), func(names []view.Name) error {
+	lowers := l.planner.lowers
+	_ = lowers.List(l.file, len(l.planner.opts.Lowers), func(names []view.Name) error {
 		size := 0
 		for _, name := range names {
 			size += listedNameBytes + len(name.Name)
@@ -82,7 +82,7 @@ func (l *lowerFile) list() {
 
 func (l *lowerFile) Names() ([]string, error) {
 	var names []string
-	err := l.sink.lowers.Each(l.file, func(name string, _ *view.File) error {
+	err := l.planner.lowers.Each(l.file, func(name string, _ *view.File) error {
 		names = append(names, name)
 		return nil
 	})
@@ -90,16 +90,16 @@ func (l *lowerFile) Names() ([]string, error) {
 }
 
 func (l *lowerFile) LinkedPaths() ([]string, error) {
-	s := l.sink
-	if s.isFlat() || !l.file.IsLinked() { // Flat links to the file itself
+	p := l.planner
+	if p.isFlat() || !l.file.IsLinked() { // Flat links to the file itself
 		return nil, nil
 	}
-	if s.lowerLinks == nil {
-		links, err := s.lowers.FindHardLinks(s.lowerRoot)
+	if p.lowerLinks == nil {
+		links, err := p.lowers.FindHardLinks(p.lowerRoot)
 		if err != nil {
 			return nil, err
 		}
-		s.lowerLinks = links
+		p.lowerLinks = links
 	}
-	return s.lowerLinks.Of(&l.file.Info)
+	return p.lowerLinks.Of(&l.file.Info)
 }

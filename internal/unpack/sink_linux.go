@@ -2,124 +2,103 @@ package unpack
 
 import (
 	"context"
-	"errors"
-	"os"
+	"io"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/recipe"
-	"github.com/unionkit/unionkit/internal/tree"
-	"github.com/unionkit/unionkit/internal/view"
+	"github.com/unionkit/unionkit/internal/record"
 )
 
 // Sink writes one layer. It is a layer.Sink to its caller and a tree.Store to its
 // tree. Its methods are for one goroutine.
 type Sink struct {
-	ctx    context.Context
-	opts   Options
-	euid   int
-	rootFD int
-	tree   *tree.Tree
+	planner
+	rootFD     int
+	rootBefore *layer.Attrs // nil if the root was made for the layer
+	openDirs   openDirs
+	workers    *workers
+	flush      *flusher
+	recipe     *recipe.Recorder // may be nil
+	result     Result
+	buffer     []byte
 
-	lowers     *view.View
-	lowerRoot  *view.File
-	lowerLinks *view.HardLinks // nil until needed
-
-	dirs      map[*tree.Node]*dirState
-	openDirs  openDirs
-	opacities []opacity // of the directories that Finish is in
-	workers   *workers
-	recipe    *recipe.Recorder // may be nil
-	losses    lossLog
-	size      int64
-	buffer    []byte
-
+	// spellings is nil unless the directory is Flat and ignores case.
+	spellings      map[spelling]bool
+	isPrivate      bool // known to be out of other users' reach
 	hasPseudoLinks bool
 }
 
-// NewSink returns a Sink for the open directory root, which existed before or was
-// made for the layer. The caller must call Close.
-func NewSink(ctx context.Context, root int, existed bool, opts Options) (*Sink, error) {
-	lowers, err := view.New(ctx, view.Options{Format: opts.Format, Layers: opts.Lowers, Limits: opts.Budget.Limits, Lazy: true})
-	if err != nil {
+// newSink returns a Sink for the open directory root. The caller must call close.
+func newSink(ctx context.Context, root int, before *layer.Attrs, flush *flusher, opts Options) (*Sink, error) {
+	s := &Sink{rootFD: root, rootBefore: before, flush: flush}
+	if err := s.start(ctx, s, opts); err != nil {
 		return nil, err
 	}
-	s := &Sink{ctx: ctx, opts: opts, euid: os.Geteuid(), rootFD: root, lowers: lowers, dirs: map[*tree.Node]*dirState{}}
-	s.losses = lossLog{allowed: opts.AllowLoss | ForeignXattrs, budget: layer.Budget{Limits: opts.Budget.Limits}}
 	s.workers = newWorkers(ctx, opts.Workers, s.runQueued)
-	if err := s.start(existed); err != nil {
-		s.Close()
+	s.openDirs.start(s.tree.Root(), root)
+	if err := s.adoptRoot(); err != nil {
+		s.close()
 		return nil, err
 	}
 	return s, nil
 }
 
-func (s *Sink) start(existed bool) error {
-	var err error
-	s.lowerRoot, err = s.lowers.Root(0)
-	if err != nil {
-		return err
-	}
-	s.tree = tree.New(s.ctx, s, tree.Options{
-		Lower:         s.asLower(s.lowerRoot),
-		LowersUnknown: len(s.opts.Lowers) == 0 && !s.opts.Base,
-		InPlace:       s.isFlat(),
-		IgnoreRoot:    s.opts.IgnoreRoot,
-		Budget:        s.opts.Budget,
-		Irregular:     s.opts.Irregular,
-	})
-	root := s.tree.Root()
-	if existed {
-		inode := dirfd.Inode{FD: s.rootFD}
-		before, err := view.Inspect(layer.Flat, inode, 0)
-		if err != nil {
-			return err
-		}
-		if err := s.adoptDir(root, inode, &before.Attrs); err != nil {
+func (s *Sink) adoptRoot() error {
+	if s.rootBefore != nil {
+		if err := s.adoptDir(s.tree.Root(), dirfd.Inode{FD: s.rootFD}, s.rootBefore); err != nil {
 			return err
 		}
 	}
-	s.openDirs.start(root, s.rootFD)
-	return nil
+	if s.isFlat() && s.ignoresCase() {
+		s.spellings = map[spelling]bool{}
+	}
+	return s.learnSpellings(s.tree.Root())
 }
-
-func (s *Sink) isFlat() bool { return s.opts.Format == layer.Flat }
-
-// Record has the Sink tell the recorder where it stores each file's data, and hand
-// it the files that later entries replace. It lasts until Flush.
-func (s *Sink) Record(recorder *recipe.Recorder) { s.recipe = recorder }
-
-var errGlobal = errors.New("in a global header, which applies to no file")
 
 // Add takes the next entry.
 func (s *Sink) Add(e *layer.Entry) error {
 	if err := s.workers.failure(); err != nil {
 		return err
 	}
-	if e.Type != layer.TypeGlobal {
-		return s.tree.Add(e)
+	return s.add(e)
+}
+
+// StartRecipe returns the recorder that must get every byte of the tar.
+func (s *Sink) StartRecipe() (io.Writer, error) {
+	var err error
+	s.recipe, err = recipe.NewRecorder(s.ctx, s.rootFD, s.opts.Budget)
+	return s.recipe, err
+}
+
+// FinishRecipe writes the recipe after the last entry. If w is a file, that will be on
+// the disk before the layer appears.
+func (s *Sink) FinishRecipe(w io.Writer, tarSize int64, digest []byte) error {
+	if err := s.workers.drain(); err != nil {
+		return err
 	}
-	for _, x := range e.Xattrs {
-		if err := s.losses.addXattr(ForeignXattrs, ".", x.Name, errGlobal); err != nil {
-			return err
+	recorder := s.recipe
+	s.recipe = nil
+	defer recorder.Close()
+	if err := recorder.Finish(w, tarSize, digest); err != nil {
+		return err
+	}
+	return s.flush.include(w)
+}
+
+// admit is for the attributes of each inode, before it gets them.
+func (s *Sink) admit(entryType byte, attrs *layer.Attrs) error {
+	for _, x := range attrs.Xattrs {
+		if entryType == layer.TypeDir && s.opts.Format.MisleadsFUSE(x) {
+			s.result.traits |= record.ForeignMarks
 		}
 	}
-	return nil
+	return s.checkReach(entryType, attrs)
 }
 
-// Failure returns the first error of a worker, which names its own entry. It
-// takes precedence over the error of a walk, which would name a later one.
-func (s *Sink) Failure() error { return s.workers.failure() }
-
-// Flush returns when every entry so far is in the directory.
-func (s *Sink) Flush() error {
-	s.recipe = nil
-	return s.workers.drain()
-}
-
-// Finish gives effect to the whiteouts and sets the directories' attributes.
-func (s *Sink) Finish() (Result, error) {
-	if err := s.Flush(); err != nil {
+// finish gives effect to the whiteouts and sets the directories' attributes.
+func (s *Sink) finish() (Result, error) {
+	if err := s.workers.drain(); err != nil {
 		return Result{}, err
 	}
 	if err := s.tree.Finish(); err != nil {
@@ -129,13 +108,17 @@ func (s *Sink) Finish() (Result, error) {
 	if err := s.lowers.CheckLayers(0); err != nil {
 		return Result{}, err
 	}
-	return Result{Size: s.size, Losses: s.losses.sorted(), GuessedParents: s.tree.GuessedParents()}, nil
+	s.result.Losses, s.result.GuessedParents = s.losses.sorted(), s.tree.GuessedParents()
+	return s.result, nil
 }
 
-// Close stops the workers, so that nothing is written after it.
-func (s *Sink) Close() {
+// close stops the workers, so that nothing is written after it.
+func (s *Sink) close() {
 	s.workers.stop()
-	if s.hasPseudoLinks { // Finish has failed or was not reached, so there is an error already
+	if s.recipe != nil {
+		s.recipe.Close()
+	}
+	if s.hasPseudoLinks { // finish has failed or was not reached, so there is an error already
 		_ = dirfd.RemoveAll(context.WithoutCancel(s.ctx), s.rootFD, s.rootFD, layer.PseudoLinkDir)
 	}
 	s.openDirs.closeFrom(0)

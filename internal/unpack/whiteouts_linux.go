@@ -3,6 +3,7 @@ package unpack
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -12,52 +13,14 @@ import (
 	"github.com/unionkit/unionkit/internal/view"
 )
 
-// opacity says how a directory hides what lies below it.
-type opacity struct {
-	opaque bool
-	// hasStrayWhiteouts says that some of its whiteouts may hide nothing.
-	hasStrayWhiteouts bool
-	// under is what aufs will merge with the directory, marker or not.
-	under *view.File
-}
-
-func (s *Sink) innermostOpacity() *opacity { return &s.opacities[len(s.opacities)-1] }
-
-// planOpacity makes up for two faults of aufs. It merges directories across a layer
-// in which their name is a file, and of several markers it obeys only the lowest.
-// So a directory gets a marker wherever aufs would find something to hide, and
-// nowhere else; and if there is a marker further down, a whiteout for each name.
-func (s *Sink) planOpacity(dir tree.Dir) (opacity, error) {
-	plain := opacity{opaque: dir.Opaque}
-	if s.opts.Format != layer.AUFS || len(s.opts.Lowers) == 0 {
-		return plain, nil
-	}
-	if dir.Node == s.tree.Root() {
-		return opacity{under: s.lowerRoot}, nil
-	}
-	under, err := s.lowers.Under(s.innermostOpacity().under, dir.Node.Name())
-	if errors.Is(err, unix.EACCES) {
-		return plain, nil
-	}
-	if err != nil || under == nil {
-		return opacity{}, err
-	}
-	lower, err := s.tree.Lower(dir.Node)
-	opaque := dir.Emptied || !fileOf(lower).IsDir()
-	if opaque && !under.Private.Opaque {
-		under = nil // this marker is the lowest
-	}
-	return opacity{opaque: opaque, under: under}, err
-}
-
 func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity) error {
 	var err error
 	f := s.opts.Format
 	switch {
 	case plan.opaque:
-		err = errors.Join(WriteOpaque(f, dir.FD), s.whiteOutAll(dir.FD, plan.under))
+		err = errors.Join(writeOpaque(f, dir.FD), s.whiteOutAll(dir.FD, plan.under))
 	case plan.hasStrayWhiteouts && len(s.opacities) > 0: // not the root, which overlay always merges
-		err = HideWhiteouts(f, dir.FD)
+		err = hideWhiteouts(f, dir.FD)
 	}
 	if isRefusal(err) {
 		return fmt.Errorf("the marker that hides lower files %w: %w", layer.ErrLoss, err)
@@ -72,7 +35,7 @@ func (s *Sink) whiteOutAll(dir int, under *view.File) error {
 		if !errors.Is(err, unix.ENOENT) {
 			return err
 		}
-		err = WriteWhiteout(s.opts.Format, dir, name)
+		err = writeWhiteout(s.opts.Format, dir, name)
 		if errors.Is(err, unix.EEXIST) {
 			return nil
 		}
@@ -95,5 +58,44 @@ func (s *Sink) Hide(n *tree.Node, certain bool) error {
 	if !certain {
 		s.innermostOpacity().hasStrayWhiteouts = true
 	}
-	return WriteWhiteout(s.opts.Format, dir.fd, n.Name())
+	return explainTaken(writeWhiteout(s.opts.Format, dir.fd, n.Name()))
+}
+
+// writeWhiteout makes the whiteout of a name in the open directory dir.
+func writeWhiteout(f layer.Format, dir int, name string) error {
+	if f == layer.AUFS {
+		return createEmpty(dir, layer.WhiteoutFile(name))
+	}
+	err := unix.Mknodat(dir, name, unix.S_IFCHR, 0)
+	if errors.Is(err, unix.EPERM) {
+		return fmt.Errorf("%w: making a whiteout device takes privilege before Linux 5.8, and a filesystem that has devices; "+
+			"fuse-overlayfs also reads the AUFS format: %w", errors.ErrUnsupported, err)
+	}
+	return os.NewSyscallError("mknodat", err)
+}
+
+// writeOpaque makes the open directory dir opaque.
+func writeOpaque(f layer.Format, dir int) error {
+	if f == layer.AUFS {
+		return createEmpty(dir, layer.OpaqueName)
+	}
+	return dirfd.Inode{FD: dir}.SetXattr(f.Xattr(layer.OpaqueXattr), layer.OpaqueValue)
+}
+
+// hideWhiteouts keeps the whiteouts in the open directory dir from showing if no
+// lower layer has that directory. Overlay lists them unless it has an origin.
+func hideWhiteouts(f layer.Format, dir int) error {
+	if !f.IsOverlay() {
+		return nil
+	}
+	return dirfd.Inode{FD: dir}.SetXattr(f.Xattr(layer.OriginXattr), "")
+}
+
+func createEmpty(dir int, name string) error {
+	fd, err := dirfd.Open(dir, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL, layer.AUFSFileMode)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	return dirfd.Inode{FD: fd}.Chmod(layer.AUFSFileMode) // whatever the umask
 }

@@ -246,9 +246,6 @@ func (s *Store) Pull(ctx context.Context, id string, tar io.Reader, opts whiteou
 	}
 	opts.Recipe = recipe
 	result, err := s.replace(ctx, l, tar, opts)
-	if err == nil && opts.Sync {
-		err = recipe.Sync()
-	}
 	if err := errors.Join(err, recipe.Close()); err != nil {
 		return whiteout.ApplyResult{}, errors.Join(err, os.Remove(recipe.Name()), s.makeEmpty(ctx, l, ids))
 	}

@@ -1,0 +1,70 @@
+package mountsys
+
+// This file reads the directories out of overlay's options.
+
+import (
+	"slices"
+	"strings"
+)
+
+// An OverlayDir is a directory that overlay's options name.
+type OverlayDir struct {
+	Path string
+	// Writable is for the upper and the work directory, and DataOnly for a lower that
+	// holds only the data of metacopy files.
+	Writable, DataOnly bool
+}
+
+// OverlayDirs returns the directories in an overlay's options, as the mount table shows
+// them. It leaves out those that were given as a descriptor's number.
+func OverlayDirs(options string) (dirs []OverlayDir) {
+	for option := range strings.SplitSeq(options, ",") {
+		key, value, _ := strings.Cut(UnescapeOctal(option), "=")
+		switch key {
+		case "lowerdir":
+			dirs = append(dirs, SplitLowerdir(value)...)
+		case "lowerdir+", "datadir+":
+			dirs = append(dirs, OverlayDir{Path: value, DataOnly: key == "datadir+"})
+		case "upperdir", "workdir":
+			dirs = append(dirs, OverlayDir{Path: UnescapeOverlayPath(value), Writable: true})
+		}
+	}
+	return slices.DeleteFunc(dirs, func(dir OverlayDir) bool {
+		return strings.HasPrefix(dir.Path, "/proc/") || strings.Trim(dir.Path, "0123456789") == ""
+	})
+}
+
+// SplitLowerdir parses the value of a lowerdir option. One colon separates lowers, and
+// two come before each data-only lower. A stray colon gives an empty path.
+func SplitLowerdir(list string) []OverlayDir {
+	var dirs []OverlayDir
+	start, dataOnly := 0, false
+	for i := 0; i < len(list); i++ {
+		switch list[i] {
+		case '\\':
+			i++
+		case ':':
+			dirs = append(dirs, OverlayDir{Path: UnescapeOverlayPath(list[start:i]), DataOnly: dataOnly})
+			dataOnly = strings.HasPrefix(list[i:], "::")
+			if dataOnly {
+				i++
+			}
+			start = i + 1
+		}
+	}
+	return append(dirs, OverlayDir{Path: UnescapeOverlayPath(list[start:]), DataOnly: dataOnly})
+}
+
+// UnescapeOverlayPath takes out the backslashes that protect commas, colons and backslashes.
+func UnescapeOverlayPath(text string) string {
+	path := make([]byte, 0, len(text))
+	for i := 0; i < len(text); i++ {
+		if text[i] == '\\' {
+			i++
+		}
+		if i < len(text) {
+			path = append(path, text[i])
+		}
+	}
+	return string(path)
+}

@@ -1,0 +1,173 @@
+package unpack
+
+// This file asks the mount table whether a directory is in use.
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/mountsys"
+)
+
+// A use is a directory that a union mount is made of.
+type use struct {
+	path     string
+	by       string
+	writable bool
+}
+
+// readMounts returns no mounts where there is no /proc. A removal then still stops at
+// any mount that it meets.
+func readMounts() ([]*mountinfo.Info, error) {
+	mounts, err := mountinfo.GetMounts(nil)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	return mounts, err
+}
+
+// checkUnused refuses an open directory if a mount lies in it, or uses anything in it.
+func checkUnused(dir int) error {
+	mounts, err := readMounts()
+	if err != nil || mounts == nil {
+		return err
+	}
+	if err := checkNotMounted(dir, mounts); err != nil {
+		return err
+	}
+	st, err := dirfd.Inode{FD: dir}.Stat()
+	if err != nil {
+		return err
+	}
+	target, seen := dirfd.IDOf(&st), map[dirfd.ID]bool{}
+	for _, u := range unionUses(mounts) {
+		// By inodes and not by text, since the path may go through symlinks and bind mounts.
+		// One that leads nowhere belongs to another root directory, or to no live layer.
+		_ = eachParent(dirfd.Inode{FD: unix.AT_FDCWD, Name: u.path + "/."}, func(st *unix.Stat_t) bool {
+			id := dirfd.IDOf(st)
+			isNew := !seen[id]
+			seen[id] = true
+			return isNew
+		})
+		if seen[target] {
+			return fmt.Errorf("%w: %s has %s as a layer; unmount it first", layer.ErrInUse, u.by, u.path)
+		}
+	}
+	return nil
+}
+
+// checkNotMounted refuses a directory that has a mount inside, which a rename would take
+// out of its owner's sight, or of which a part is bound elsewhere.
+func checkNotMounted(dir int, mounts []*mountinfo.Info) error {
+	path, err := os.Readlink(dirfd.Path(dir))
+	if err != nil {
+		return err
+	}
+	id, err := dirfd.MountOf(dirfd.Inode{FD: dir})
+	if err != nil {
+		return err
+	}
+	var own *mountinfo.Info
+	for _, m := range mounts {
+		isOwn := m.ID == int(id)
+		if (isOwn || m.Parent == int(id)) && mountsys.PathWithin(m.Mountpoint, path) {
+			return fmt.Errorf("%s: %w", m.Mountpoint, dirfd.ErrOtherMount)
+		}
+		if isOwn {
+			own = m
+		}
+	}
+	if own == nil { // in a chroot, whose table leaves out the mount that holds it
+		return nil
+	}
+	inFilesystem := filepath.Join(own.Root, strings.TrimPrefix(path, own.Mountpoint))
+	for _, m := range mounts {
+		isDeleted := strings.HasSuffix(m.Root, "//deleted")
+		if m.Major == own.Major && m.Minor == own.Minor && !isDeleted && mountsys.PathWithin(m.Root, inFilesystem) {
+			return fmt.Errorf("%w: %s is a bind mount of it, or of something in it; unmount it first", layer.ErrInUse, m.Mountpoint)
+		}
+	}
+	return nil
+}
+
+// unionUses lists the directories of overlay and aufs mounts, each path once.
+func unionUses(mounts []*mountinfo.Info) (uses []use) {
+	type key struct {
+		path     string
+		writable bool
+	}
+	listed, hasAUFS := map[key]bool{}, false
+	for _, m := range mounts {
+		hasAUFS = hasAUFS || m.FSType == "aufs"
+		if m.FSType != "overlay" {
+			continue
+		}
+		for _, u := range overlayUses(m) {
+			if !listed[key{u.path, u.writable}] {
+				listed[key{u.path, u.writable}] = true
+				uses = append(uses, u)
+			}
+		}
+	}
+	if hasAUFS {
+		uses = append(uses, aufsUses()...)
+	}
+	return uses
+}
+
+func overlayUses(m *mountinfo.Info) (uses []use) {
+	by, near := "the mount at "+m.Mountpoint, m.Mountpoint
+	for _, dir := range mountsys.OverlayDirs(m.VFSOptions) {
+		uses = append(uses, use{path: dir.Path, by: by, writable: dir.Writable})
+		if dir.Writable && filepath.IsAbs(dir.Path) {
+			near = dir.Path
+		}
+	}
+	start := ""
+	for i, u := range uses {
+		if filepath.IsAbs(u.path) {
+			continue
+		}
+		if start == "" {
+			start = findStart(u.path, near)
+		}
+		uses[i].path = start + "/" + u.path
+	}
+	return uses
+}
+
+// findStart guesses the directory from which a mount's relative paths start, which the
+// table does not say. containerd, moby and podman shorten a long list so, from a
+// directory above the upper or the mount point.
+func findStart(relative, near string) string {
+	for near != "/" && near != "." {
+		near = filepath.Dir(near)
+		if unix.Access(near+"/"+relative, unix.F_OK) == nil {
+			break
+		}
+	}
+	return near
+}
+
+// aufsUses reads the branches from sysfs, where each is a line "PATH=PERMISSION".
+func aufsUses() (uses []use) {
+	files, _ := filepath.Glob("/sys/fs/aufs/si_*/br[0-9]*") // the pattern is valid
+	for _, file := range files {
+		line, _ := os.ReadFile(file) // the mount may have gone meanwhile
+		end := strings.LastIndexByte(string(line), '=')
+		if end > 0 {
+			path, permission := mountsys.UnescapeOctal(string(line[:end])), string(line[end+1:])
+			uses = append(uses, use{path: path, by: "an aufs mount", writable: strings.HasPrefix(permission, "rw")})
+		}
+	}
+	return uses
+}
