@@ -23,32 +23,50 @@ func Usage(ctx context.Context, dir int) (bytes, inodes int64, err error) {
 	if st.Mode&unix.S_IFMT != unix.S_IFDIR {
 		return st.Blocks * blockSize, 1, nil
 	}
-	mount, err := MountOf(Inode{FD: dir})
-	if err != nil {
-		return 0, 0, err
-	}
-	bytes, inodes, err = count(ctx, mount, dir, false)
-	if isOutOfDescriptors(err) {
-		return count(ctx, mount, dir, true)
-	}
-	return bytes, inodes, err
-}
-
-func count(ctx context.Context, mount Mount, dir int, frugal bool) (bytes, inodes int64, err error) {
-	top, st, err := openPinned(dir, readAccess)
-	if err != nil {
-		return 0, 0, err
-	}
-	defer top.close()
-	c := counter{mount: mount, linked: make(map[ID]struct{})}
-	c.add(&st)
-	w := walk{op: "measure", visitor: &c, frugal: frugal}
-	err = w.run(ctx, top.fd, "")
-	err = cmp.Or(err, top.restoreMode())
+	c, err := countTree(ctx, dir)
 	if err != nil {
 		return 0, 0, err
 	}
 	return c.blocks.Load() * blockSize, c.inodes.Load(), nil
+}
+
+// HasOutsideLinks reports whether a file below an open directory also has a name elsewhere.
+func HasOutsideLinks(ctx context.Context, dir int) (bool, error) {
+	c, err := countTree(ctx, dir)
+	if err != nil {
+		return false, err
+	}
+	for _, unseen := range c.unseenNames {
+		if unseen > 0 {
+			return true, nil
+		}
+	}
+	return false, nil
+}
+
+func countTree(ctx context.Context, dir int) (*counter, error) {
+	mount, err := MountOf(Inode{FD: dir})
+	if err != nil {
+		return nil, err
+	}
+	c, err := count(ctx, mount, dir, false)
+	if isOutOfDescriptors(err) {
+		return count(ctx, mount, dir, true)
+	}
+	return c, err
+}
+
+func count(ctx context.Context, mount Mount, dir int, frugal bool) (*counter, error) {
+	top, st, err := openPinned(dir, readAccess)
+	if err != nil {
+		return nil, err
+	}
+	defer top.close()
+	c := &counter{mount: mount, unseenNames: map[ID]int64{}}
+	c.add(&st)
+	w := walk{op: "measure", visitor: c, frugal: frugal}
+	err = w.run(ctx, top.fd, "")
+	return c, cmp.Or(err, top.restoreMode())
 }
 
 // blockSize is the unit of st_blocks on every filesystem.
@@ -62,8 +80,8 @@ type counter struct {
 	mount          Mount
 	blocks, inodes atomic.Int64
 
-	mu     sync.Mutex
-	linked map[ID]struct{} // files with several names that have been counted
+	mu          sync.Mutex
+	unseenNames map[ID]int64 // of each file with several that has been counted
 }
 
 func (c *counter) add(st *unix.Stat_t) {
@@ -78,8 +96,11 @@ func (c *counter) isFirstName(st *unix.Stat_t) bool {
 	id := IDOf(st)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	_, seen := c.linked[id]
-	c.linked[id] = struct{}{}
+	unseen, seen := c.unseenNames[id]
+	if !seen {
+		unseen = int64(st.Nlink)
+	}
+	c.unseenNames[id] = unseen - 1
 	return !seen
 }
 

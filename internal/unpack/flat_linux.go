@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"strings"
 
@@ -76,13 +77,17 @@ type spelling struct {
 
 // ignoresCase reports whether the root's filesystem does. Nothing but a trial tells.
 func (s *Sink) ignoresCase() bool {
-	name := spareName("")
+	const letters = 32
+	name := layer.BookkeepingPrefix + strings.Repeat("a", letters)
 	fd, err := dirfd.Open(s.rootFD, name, unix.O_RDONLY|unix.O_CREAT, 0o600)
 	if err != nil {
 		return false // if the layer needs to write here, it will say why it cannot
 	}
 	unix.Close(fd)
-	_, err = dirfd.Inode{FD: s.rootFD, Name: strings.ToUpper(name)}.Stat()
+	// A new spelling each time, since the kernel may remember where an earlier one led.
+	bits := fmt.Sprintf("%0*b", letters, rand.Uint32()|1)
+	other := layer.BookkeepingPrefix + strings.NewReplacer("0", "a", "1", "A").Replace(bits)
+	_, err = dirfd.Inode{FD: s.rootFD, Name: other}.Stat()
 	_ = unix.Unlinkat(s.rootFD, name, 0)
 	return err == nil
 }
