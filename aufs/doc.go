@@ -9,9 +9,8 @@
 // Unmount with [unionmount.Unmount], which flushes first. Any other way silently
 // returns the other hard links of a written file to their old data.
 //
-// The package does not stop two mounts from sharing an upper directory, which
-// corrupts it. aufs is in no mainline kernel, and mounting it needs CAP_SYS_ADMIN
-// in the initial user namespace.
+// aufs is in no mainline kernel, and mounting it needs CAP_SYS_ADMIN in the initial
+// user namespace.
 //
 // Everything is safe for concurrent use. [Stack.Plan] and [Stack.Key] work on
 // every system; the rest return [errors.ErrUnsupported] except on Linux.

@@ -22,6 +22,7 @@ type fakeKernel struct {
 	maxBranches int
 	lacks       []string        // options that it does not know
 	afterCall   func(int) error // gets the number of calls so far
+	onUppers    func()
 
 	calls  []unionmount.Call
 	mounts []*fakeMount // topmost last
@@ -56,6 +57,18 @@ func (k *fakeKernel) top(string) (mountsys.Point, error) {
 func (k *fakeKernel) detach(string) error {
 	k.mounts = k.mounts[:len(k.mounts)-1]
 	return nil
+}
+
+func (k *fakeKernel) uppers() (uppers []string) {
+	if k.onUppers != nil {
+		k.onUppers()
+	}
+	for _, m := range k.mounts {
+		if len(m.branches) > 0 && strings.HasSuffix(m.branches[0], "=rw") {
+			uppers = append(uppers, strings.TrimSuffix(m.branches[0], "=rw"))
+		}
+	}
+	return uppers
 }
 
 func (k *fakeKernel) mount(call unionmount.Call) error {

@@ -25,6 +25,8 @@ type kernel interface {
 	mount(unionmount.Call) error
 	top(target string) (mountsys.Point, error)
 	detach(target string) error
+	// uppers returns the writable top branches of all mounts, in any namespace.
+	uppers() []string
 }
 
 type linux struct{}
@@ -32,6 +34,7 @@ type linux struct{}
 func (linux) mount(call unionmount.Call) error          { return call.Do() }
 func (linux) top(target string) (mountsys.Point, error) { return mountsys.StatPoint(target) }
 func (linux) detach(target string) error                { return unix.Unmount(target, unix.MNT_DETACH) }
+func (linux) uppers() []string                          { return listUppers("/sys/fs/aufs") }
 
 func (s Stack) mount(ctx context.Context, target string) error {
 	return s.mountWith(ctx, linux{}, target)
@@ -65,11 +68,13 @@ func (s Stack) mountWith(ctx context.Context, k kernel, target string) error {
 			return err
 		}
 	}
-	appends, err := s.mountFirst(k, resolved, named)
-	if err == nil {
-		err = appendOrUnmount(ctx, k, resolved, appends)
-	}
-	return explain(err, resolved, list)
+	return withLayers(ctx, k, list, func() error {
+		appends, err := s.mountFirst(k, resolved, named)
+		if err == nil {
+			err = appendOrUnmount(ctx, k, resolved, appends)
+		}
+		return explain(err, resolved, list)
+	})
 }
 
 var errNeedsProc = fmt.Errorf("a path with ',', ':' or '=' needs /proc to be mounted: %w", errors.ErrUnsupported)

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
@@ -315,4 +316,52 @@ func TestProbeSaysNoInAUserNamespace(t *testing.T) {
 	dir := testenv.TempDir(t)
 	assert.ErrorIs(t, Probe(t.Context(), dir), errors.ErrUnsupported)
 	assertEntries(t, dir, 0)
+}
+
+func TestUpperIsMountedOnce(t *testing.T) {
+	s, target := newStack(t, 1)
+	k := newFakeKernel(t)
+	assert.NilError(t, s.mountWith(t.Context(), k, target))
+	for _, other := range []Stack{s, {Lowers: []string{s.Upper, s.Lowers[0]}}} {
+		ctx, cancel := context.WithCancel(t.Context())
+		k.onUppers = cancel // so that it does not wait
+		err := other.mountWith(ctx, k, target)
+		assert.ErrorIs(t, err, unix.EBUSY)
+		assert.Equal(t, pathAtFault(t, err), s.Upper)
+	}
+	assert.NilError(t, k.detach(target))
+	assert.NilError(t, s.mountWith(t.Context(), k, target))
+}
+
+func TestListUppers(t *testing.T) {
+	sysfs := t.TempDir()
+	for id, text := range []string{"/a=b\\040c=rw\n", "/d=ro+wh\n", "/e=rw+nolwh\n", ""} {
+		assert.NilError(t, os.WriteFile(mkdir(t, fmt.Sprint(sysfs, "/si_", id))+"/br0", []byte(text), 0o644))
+	}
+	assert.DeepEqual(t, listUppers(sysfs), []string{"/a=b c", "/e"})
+}
+
+func TestRecordsAreObeyedAndWritten(t *testing.T) {
+	for want, text := range map[string]string{"fuse-overlayfs": "2 AUFS fuse\n", "format Overlay": "2 Overlay\n", "unfinished": ""} {
+		s, target := newStack(t, 2)
+		for _, dir := range []string{s.Lowers[0], s.Upper} {
+			assert.NilError(t, os.WriteFile(dir+"/"+record.File, []byte(text), 0o644))
+			err := s.mountWith(t.Context(), newFakeKernel(t), target)
+			assert.ErrorContains(t, err, want)
+			assert.Equal(t, pathAtFault(t, err), dir)
+			assert.NilError(t, os.Remove(dir+"/"+record.File))
+		}
+	}
+	s, target := newStack(t, 2)
+	k := newFakeKernel(t)
+	k.maxBranches = 1
+	assert.ErrorIs(t, s.mountWith(t.Context(), k, target), unix.ENOSPC)
+	assertEntries(t, s.Upper, 0)
+	assert.NilError(t, s.mountWith(t.Context(), newFakeKernel(t), target))
+	r, err := record.ReadPath(s.Upper)
+	assert.NilError(t, err)
+	assert.Assert(t, r.Format == record.AUFS && r.OnLowers && !r.Begun.IsZero(), r)
+
+	assert.NilError(t, os.WriteFile(s.Upper+"/"+record.File, []byte("2 AUFS shared\n"), 0o644))
+	assert.ErrorContains(t, s.mountWith(t.Context(), newFakeKernel(t), target), "shares its files")
 }

@@ -58,6 +58,9 @@ var _ unionmount.Stack = Stack{}
 // Mount mounts s on target. Paths may hold any character. If it fails, or ctx
 // ends between two calls, it unmounts what it mounted and nothing else.
 //
+// It gives Upper a record, and refuses a recorded layer of another format. If another
+// aufs writes to Upper or to the topmost lower, the error matches EBUSY.
+//
 // A stack deeper than the kernel was built for (usually 127 layers, Upper
 // included) matches [unionmount.ErrTooManyLayers], a path that no call can hold
 // [unionmount.ErrDataTooLong], and a kernel without aufs [errors.ErrUnsupported].

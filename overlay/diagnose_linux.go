@@ -5,12 +5,15 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
+	"github.com/unionkit/unionkit/procmounts"
+	"github.com/unionkit/unionkit/unionmount"
 )
 
 // diagnose finds out why a mount failed, since the kernel mostly says only EINVAL.
@@ -35,7 +38,7 @@ func (m *mounter) diagnose(err error) error {
 		if cause != nil {
 			failure.Path, failure.Err = path, cause
 		} else if errno == unix.EINVAL {
-			failure.Err = m.explainInvalid(failure.Message)
+			failure.Path, failure.Err = m.explainInvalid(failure)
 		}
 	case unix.EPERM:
 		// Before 5.11 the capability counts only in the initial user namespace.
@@ -119,28 +122,68 @@ func findOverlap(fds []int) (inner, outer int) {
 	return 0, 0
 }
 
-func (m *mounter) explainInvalid(kernelMessage string) error {
+// explainInvalid returns the path at fault in a failure with EINVAL, and the cause.
+func (m *mounter) explainInvalid(failure *unionmount.Error) (path string, cause error) {
 	s := m.stack
-	var upper unix.Statfs_t
-	if s.Upper != "" && unix.Statfs(s.Upper, &upper) == nil {
-		if upper.Type == unix.OVERLAYFS_SUPER_MAGIC {
-			return fmt.Errorf("upper directory %s is itself on an overlay: %w", s.Upper, unix.EINVAL)
-		}
-		if upper.Flags&unix.ST_RDONLY != 0 {
-			return fmt.Errorf("upper directory %s is on a read-only mount: %w", s.Upper, unix.EINVAL)
-		}
+	upper, err := statfs(s.Upper)
+	switch {
+	case err != nil:
+	case upper.Type == unix.OVERLAYFS_SUPER_MAGIC:
+		return s.Upper, wrap(unix.EINVAL, "the upper directory is itself on an overlay")
+	case upper.Flags&unix.ST_RDONLY != 0:
+		return s.Upper, wrap(unix.EINVAL, "the upper directory is on a read-only mount")
 	}
 	kernel, kernelErr := runningKernel()
 	missing := missingFeature(s, runningVersion())
 	switch {
 	case s.Label != "" && kernelErr == nil && !kernel.SELinux:
-		return unsupported("Label needs SELinux, with a policy loaded", unix.EINVAL)
-	case kernelMessage != "":
-		return unix.EINVAL
+		return failure.Path, unsupported("Label needs SELinux, with a policy loaded", unix.EINVAL)
+	case failure.Message != "":
+		return failure.Path, unix.EINVAL
 	case missing != "":
-		return unsupported(missing, unix.EINVAL)
+		return failure.Path, unsupported(missing, unix.EINVAL)
 	}
-	return wrap(unix.EINVAL, "see the kernel's log for the reason")
+	for _, dir := range m.dirs {
+		if err := explainUnbindable(dir.name); err != nil {
+			return dir.path, err
+		}
+	}
+	for _, dir := range m.lowers() {
+		if isOnNestedOverlay(dir.name) {
+			return dir.path, wrap(unix.EINVAL, "it is on an overlay of an overlay, and the kernel allows no third")
+		}
+	}
+	return failure.Path, wrap(unix.EINVAL, "see the kernel's log for the reason")
+}
+
+// explainUnbindable says why the kernel makes no private mount of dir, as it must of
+// every layer. It returns nil if the kernel does.
+func explainUnbindable(dir string) error {
+	fd, err := cloneMount(dir)
+	if err == nil {
+		unix.Close(fd)
+	}
+	if !errors.Is(err, unix.EINVAL) {
+		return nil
+	}
+	resolved, _ := mountsys.Resolve(dir)
+	mounts, _ := procmounts.Under(dir) // without them the reason is less exact
+	if len(mounts) > 0 && mounts[0].Mountpoint != resolved && mountsys.InUserNamespace() {
+		return fmt.Errorf("it has a mount at %s, which a user namespace may not hide: %w", mounts[0].Mountpoint, unix.EINVAL)
+	}
+	return wrap(unix.EINVAL, "its mount is unbindable, or belongs to another mount namespace")
+}
+
+// isOnNestedOverlay reports whether dir is on an overlay that is too deep to be a layer.
+// Beside a layer from /sys, only its depth keeps it from making a filesystem, which
+// then cannot be mounted on a file.
+func isOnNestedOverlay(dir string) bool {
+	st, err := statfs(dir)
+	if err != nil || st.Type != unix.OVERLAYFS_SUPER_MAGIC {
+		return false
+	}
+	err = unix.Mount(fsType, os.DevNull, fsType, 0, "lowerdir="+escape(dir)+":"+parameterDir)
+	return errors.Is(err, unix.EINVAL)
 }
 
 // hasOldParser reports whether overlayfs is known to be older than Linux 6.5.

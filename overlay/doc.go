@@ -9,10 +9,10 @@
 // redirects are off unless asked for, whatever the module's defaults. The mount
 // table shows real paths where it can, but never gets a line over 64 KiB.
 //
-// The package does not look into layers: it is for the caller to know their
-// format ([Stack.UserXattr]), to leave them unchanged while they are mounted,
-// and not to mount one upper directory twice at once. It needs Linux 4.19 and
-// /proc. Use [unionmount.Unmount] to unmount.
+// Layers that package whiteout wrote say what they are, and a stack that would misread
+// one is refused. For other layers the caller must know [Stack.UserXattr]. No layer
+// may change while it is mounted. The package needs Linux 4.19 and /proc. Use
+// [unionmount.Unmount] to unmount.
 //
 // Everything is safe for concurrent use. [Stack.Mount], [Stack.Verify], [Probe]
 // and [RunningKernel] return [errors.ErrUnsupported] except on Linux; the rest

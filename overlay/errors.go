@@ -8,7 +8,7 @@ import (
 
 var (
 	// ErrDifferentMounts says that Upper and Work are not on one mount of one
-	// filesystem.
+	// filesystem, or not in one btrfs subvolume and one quota project.
 	ErrDifferentMounts = errors.New("upper and work directories are on different filesystems or mounts")
 
 	// ErrOverlap says that a lower is at or inside another directory of its stack,

@@ -17,6 +17,7 @@ import (
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mountsys"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -39,7 +40,25 @@ func (m *mounter) mountFUSE(ctx context.Context) error {
 	if lacksLibfuse(ctx, program) {
 		return unsupported("FUSEProgram must be a fuse-overlayfs that is built on libfuse, as version 1 is", errors.ErrUnsupported)
 	}
+	if m.upper != nil {
+		if err := m.makePlainScratchDir(); err != nil {
+			return mountError(m.stack.Work, err)
+		}
+	}
 	return m.handOverConnection(ctx, program)
+}
+
+// makePlainScratchDir makes the directory in which fuse-overlayfs creates every file,
+// and strips it of what the files would inherit, as the kernel does with its own.
+func (m *mounter) makePlainScratchDir() error {
+	path := m.work.path + scratchDir
+	if err := os.Mkdir(path, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	if err := os.Chmod(path, 0o700); err != nil { // without setgid
+		return err
+	}
+	return dirfd.Inode{FD: unix.AT_FDCWD, Name: path}.RemoveXattr("system.posix_acl_default")
 }
 
 // lacksLibfuse reports whether program gives a version of its own and none of
@@ -122,7 +141,23 @@ func (m *mounter) checkFUSE() error {
 			return mountError(dir.path, invalidf("fuse-overlayfs would split an upper directory at its colon"))
 		}
 	}
-	return checkIDMaps(m.stack)
+	if err := checkIDMaps(m.stack); err != nil {
+		return err
+	}
+	return m.checkUpperOwner()
+}
+
+// checkUpperOwner recognizes, without a record, an upper that was made for the kernel's id maps.
+func (m *mounter) checkUpperOwner() error {
+	if m.upper == nil || len(m.stack.UIDMap) == 0 {
+		return nil
+	}
+	st, err := dirfd.Inode{FD: m.upper.FD}.Stat()
+	isContainerID := func(r IDMap) bool { return st.Uid >= r.ContainerID && st.Uid-r.ContainerID < r.Size }
+	if err == nil && !slices.ContainsFunc(m.stack.UIDMap, isContainerID) {
+		return mountError(m.stack.Upper, errMapsUpperTwice)
+	}
+	return err
 }
 
 func (m *mounter) realPath(dir directory) (string, error) {
@@ -151,9 +186,12 @@ func (m *mounter) addFUSEOptions(cmd *exec.Cmd) error {
 		dirs = append(slices.Clone(dirs), directory{role: roleLower, path: filler, name: filler})
 	}
 	options := []option{{key: "allow_other"}}
+	for _, text := range m.stack.Options {
+		options = append(options, parseOption(text))
+	}
 	var lowers []string
 	for _, dir := range dirs {
-		file, err := openForReading(dir.name)
+		file, err := openClaimed(dir)
 		if err != nil {
 			return mountError(dir.path, err)
 		}
@@ -176,6 +214,24 @@ func (m *mounter) addFUSEOptions(cmd *exec.Cmd) error {
 	}
 	cmd.Args = append(cmd.Args, "-o", string(appendOptions(nil, options)))
 	return nil
+}
+
+// openClaimed opens a directory for the daemon, which inherits a claim on it with the
+// descriptor. No mount table shows what fuse-overlayfs uses.
+func openClaimed(dir directory) (*os.File, error) {
+	fd, err := mountsys.OpenLayer(dir.name)
+	if err != nil {
+		return nil, err
+	}
+	claim := record.AsUpper
+	if dir.role.isLower() {
+		claim = record.AsLower
+	}
+	if err := claim.Take(fd); err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), dir.name), nil
 }
 
 // passFile returns the number under which cmd will have file.

@@ -14,7 +14,9 @@ import (
 	"gotest.tools/v3/assert"
 	is "gotest.tools/v3/assert/cmp"
 
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/unionmount"
 )
 
 func newFUSEFixture(t *testing.T) *fixture {
@@ -52,12 +54,8 @@ func TestFUSE(t *testing.T) {
 	f.unmount()
 	assert.Equal(t, f.read(whole.Upper+"/1"), "changed")
 
-	if testenv.IsUserNS() && !testenv.KernelHas(t, testenv.UserXattr) {
-		return
-	}
 	whole.FUSEProgram = ""
-	f.mount(whole)
-	assert.Assert(t, !exists(f.target+"/2"))
+	expectFault(t, f.fail(whole), whole.Upper, fs.ErrInvalid)
 }
 
 func TestFUSEFailures(t *testing.T) {
@@ -197,4 +195,89 @@ func TestFUSEMapsIDsInEveryLayer(t *testing.T) {
 
 	s.UIDMap = []IDMap{{ContainerID: 0, HostID: 1, Size: 10}, {ContainerID: 5, HostID: 100, Size: 10}}
 	assert.ErrorIs(t, f.fail(s), fs.ErrInvalid)
+}
+
+func TestFUSERefusesAnUpperWithHostIDs(t *testing.T) {
+	testenv.NeedRoot(t)
+	f := newFUSEFixture(t)
+	s := mapped(f.stack("l", 1))
+	s.FUSEProgram = fuseProgram
+	assert.NilError(t, os.Chown(s.Upper, 100000, 200000))
+	expectFault(t, f.fail(s), s.Upper, errMapsUpperTwice)
+	assert.Equal(t, f.list(s.Upper), "")
+
+	f.setRecord(s.Upper, record.Record{Format: record.Overlay, UIDMap: s.UIDMap, GIDMap: s.GIDMap, IDMappedLowers: true})
+	s.UIDMap, s.GIDMap = nil, nil
+	expectFault(t, f.fail(s), s.Upper, errMapsUpperTwice)
+}
+
+func TestFUSEFilesInheritNothingFromWork(t *testing.T) {
+	testenv.NeedRoot(t)
+	f := newFUSEFixture(t)
+	s := f.stack("l", 1)
+	s.FUSEProgram = fuseProgram
+	// The owner, user 1234, the group, the mask and others may do everything.
+	const acl = "\x02\x00\x00\x00" + "\x01\x00\x07\x00\xff\xff\xff\xff" + "\x02\x00\x07\x00\xd2\x04\x00\x00" +
+		"\x04\x00\x07\x00\xff\xff\xff\xff" + "\x10\x00\x07\x00\xff\xff\xff\xff" + "\x20\x00\x07\x00\xff\xff\xff\xff"
+	assert.NilError(t, unix.Setxattr(s.Work, "system.posix_acl_default", []byte(acl), 0))
+	assert.NilError(t, errors.Join(os.Chown(s.Work, 0, 77), unix.Chmod(s.Work, 0o2770)))
+	f.mount(s)
+	for _, name := range []string{"/1", "/new"} {
+		f.write(f.target+name, "data")
+		_, err := unix.Getxattr(s.Upper+name, "system.posix_acl_access", nil)
+		assert.ErrorIs(t, err, unix.ENODATA)
+		assert.Equal(t, f.owner(s.Upper+name), [2]uint32{0, 0})
+	}
+}
+
+func TestFUSEUpperIsMountedOnce(t *testing.T) {
+	f := newFUSEFixture(t)
+	s := f.stack("l", 1)
+	s.FUSEProgram, s.Options = fuseProgram, []string{"noacl"}
+	f.mount(s)
+	f.expectInUse(s)
+	for _, dir := range []string{s.Upper, s.Work, s.Lowers[0]} {
+		file, err := os.Open(dir)
+		assert.NilError(t, err)
+		claimed, err := record.IsClaimed(int(file.Fd()))
+		assert.NilError(t, errors.Join(err, file.Close()))
+		assert.Assert(t, claimed, dir)
+	}
+	f.unmount()
+	f.mount(s)
+	assert.Equal(t, f.list(f.target), "0 1")
+}
+
+func TestFUSERefusesMarksThatItWouldMisread(t *testing.T) {
+	f := newFUSEFixture(t)
+	s := f.stack("l", 3)
+	s.FUSEProgram = fuseProgram
+	f.setRecord(s.Lowers[0], record.Record{Format: record.AUFS, Below: record.ForeignMarks})
+	f.setRecord(s.Lowers[1], record.Record{Format: record.AUFS, Own: record.ForeignMarks})
+	expectFault(t, f.fail(s), s.Lowers[1], fs.ErrInvalid)
+}
+
+func TestManagerReplacesADeadFUSEMount(t *testing.T) {
+	f := newFUSEFixture(t)
+	s := f.stack("l", 1)
+	s.FUSEProgram = fuseProgram
+	cutConnection := func() {
+		busy, err := os.Open(f.target)
+		assert.NilError(t, err)
+		assert.ErrorIs(t, unix.Unmount(f.target, unix.MNT_FORCE), unix.EBUSY)
+		busy.Close()
+	}
+	manager := unionmount.NewManager(unionmount.ManagerOptions{})
+	for range 2 {
+		assert.NilError(t, manager.Get(t.Context(), f.target, s))
+		f.expectLayers(1)
+		cutConnection()
+	}
+
+	restarted := unionmount.NewManager(unionmount.ManagerOptions{})
+	assert.ErrorIs(t, restarted.Get(t.Context(), f.target, readOnly(s)), unionmount.ErrMismatch)
+	assert.NilError(t, restarted.Get(t.Context(), f.target, s))
+	f.expectLayers(1)
+	assert.NilError(t, restarted.Put(t.Context(), f.target))
+	assert.Equal(t, f.list(f.target), "")
 }

@@ -4,7 +4,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"io/fs"
-	"os"
 
 	"golang.org/x/sys/unix"
 
@@ -90,20 +89,6 @@ func openDir(path string) (fd int, err error) {
 		return err
 	})
 	return fd, err
-}
-
-// openForReading is like openDir, but the directory can be listed and locked.
-func openForReading(path string) (*os.File, error) {
-	dir, err := openDir(path)
-	if err != nil {
-		return nil, err
-	}
-	defer unix.Close(dir)
-	fd, err := unix.Openat(dir, ".", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), path), nil
 }
 
 func statfs(path string) (unix.Statfs_t, error) {

@@ -14,7 +14,10 @@ import (
 // MountOptions returns s as a list of mount options, one to an element, for a
 // program that mounts type "overlay" itself, such as containerd's shim. The list
 // includes the flags ("nodev"), the label, and id maps as containerd's "uidmap="
-// and "gidmap=". It may be longer than a page. No file is touched.
+// and "gidmap=". It may be longer than a page.
+//
+// On Linux it completes and refuses a stack by its records as [Stack.Mount] does, but
+// writes none, and cannot know whether Upper will be in use.
 //
 // What a list cannot carry safely is an error that matches [io/fs.ErrInvalid]:
 //   - a relative path, since the other program has its own working directory;
@@ -37,6 +40,14 @@ func mountOptions(s Stack) ([]string, error) {
 	if err := p.checkListable(); err != nil {
 		return nil, err
 	}
+	p, err = p.asListed()
+	if err != nil {
+		return nil, err
+	}
+	if err := p.checkMountable(); err != nil {
+		return nil, err
+	}
+	s = p.stack
 	var lowers strings.Builder
 	p.writeLowers(&lowers)
 	options := append(p.options, keyValue("lowerdir", lowers.String()))
@@ -192,6 +203,10 @@ func (s *Stack) setOption(o option) error {
 			return nil
 		}
 	}
+	if text == "volatile" || o.key == "fsync" {
+		s.Volatile = false
+		s.Options = append([]string(nil), slices.DeleteFunc(s.Options, isFsyncOption)...) // nil if none is left
+	}
 	var err error
 	switch {
 	case slices.Contains([]string{"", "defaults", "relatime", "norelatime", "seclabel"}, text):
@@ -200,7 +215,6 @@ func (s *Stack) setOption(o option) error {
 	case text == "volatile", text == "fsync=volatile", text == "fsync=0": // the last is fuse-overlayfs's
 		s.Volatile = true
 	case text == "fsync=auto", text == "fsync=1":
-		s.Volatile = false
 	case text == "index=on", text == "index=off":
 		s.Index = o.value == "on"
 	case text == "metacopy=on", text == "metacopy=off":

@@ -151,3 +151,14 @@ func TestUpperWithoutLowers(t *testing.T) {
 		assert.NilError(f, s.Verify(f.Context(), f.target))
 	})
 }
+
+func TestNewerOptionIsAskedForAndReadBack(t *testing.T) {
+	f := newFixture(t)
+	s := f.stack("l", 2)
+	s.Options = []string{"fsync=strict"}
+	if err := f.try(s); err != nil { // the kernel's own refusal, if it is too old
+		assert.ErrorIs(t, err, unix.EINVAL)
+		return
+	}
+	f.expectTableShows(s)
+}

@@ -32,7 +32,7 @@ func randomStack(random *rand.Rand, newDir func() string) Stack {
 	s.StrictAtime = s.StrictAtime && !s.NoAtime
 	switch random.IntN(4) {
 	case 0:
-		s.UserXattr = true
+		s.UserXattr, s.Index = true, false
 	case 1:
 		s.RedirectDir, s.Metacopy = RedirectOn, coin()
 	}
@@ -89,21 +89,23 @@ func TestMountOptionsHaveNoPageBound(t *testing.T) {
 func TestMountOptionsRefuse(t *testing.T) {
 	ids := []IDMap{{ContainerID: 0, HostID: 1000, Size: 10}}
 	for want, change := range map[string]func(*Stack){
-		`"/a:b"`:        func(s *Stack) { s.Lowers[0] = "/a:b" },
-		`"/u:b"`:        func(s *Stack) { s.Upper = "/u:b" }, // containerd may make it a lower
-		`"/w,ro"`:       func(s *Stack) { s.Work = "/w,ro" },
-		`"/a\\"`:        func(s *Stack) { s.Lowers[0] = `/a\` },
-		`"/a\""`:        func(s *Stack) { s.Lowers[0] = `/a"` },
-		"absolute path": func(s *Stack) { s.Lowers[0] = "a" },
-		"/proc/self":    func(s *Stack) { s.Lowers[0] = "/proc/self/fd/3" },
-		"bind mount":    func(s *Stack) { s.Lowers = nil },
-		"one directory": func(s *Stack) { s.Upper, s.Work = "", "" },
-		"FUSEProgram":   func(s *Stack) { s.FUSEProgram = "x" },
-		`"rbind"`:       func(s *Stack) { s.Options = []string{"rbind"} },
-		"uidmap":        func(s *Stack) { s.Options = []string{"uidmap=0:1:1"} },
-		"overlap":       func(s *Stack) { s.UIDMap, s.GIDMap = ids, append(ids, IDMap{ContainerID: 10, HostID: 1009, Size: 1}) },
-		"highest id":    func(s *Stack) { s.UIDMap, s.GIDMap = ids, []IDMap{{ContainerID: 0, HostID: 1<<32 - 1, Size: 1}} },
-		"StrictAtime":   func(s *Stack) { s.NoAtime, s.StrictAtime = true, true },
+		`"/a:b"`:         func(s *Stack) { s.Lowers[0] = "/a:b" },
+		`"/u:b"`:         func(s *Stack) { s.Upper = "/u:b" }, // containerd may make it a lower
+		`"/w,ro"`:        func(s *Stack) { s.Work = "/w,ro" },
+		`"/a\\"`:         func(s *Stack) { s.Lowers[0] = `/a\` },
+		`"/a\""`:         func(s *Stack) { s.Lowers[0] = `/a"` },
+		"absolute path":  func(s *Stack) { s.Lowers[0] = "a" },
+		"/proc/self":     func(s *Stack) { s.Lowers[0] = "/proc/self/fd/3" },
+		"bind mount":     func(s *Stack) { s.Lowers = nil },
+		"one directory":  func(s *Stack) { s.Upper, s.Work = "", "" },
+		"FUSEProgram":    func(s *Stack) { s.FUSEProgram = "x" },
+		`"rbind"`:        func(s *Stack) { s.Options = []string{"rbind"} },
+		"uidmap":         func(s *Stack) { s.Options = []string{"uidmap=0:1:1"} },
+		"overlap":        func(s *Stack) { s.UIDMap, s.GIDMap = ids, append(ids, IDMap{ContainerID: 10, HostID: 1009, Size: 1}) },
+		"highest id":     func(s *Stack) { s.UIDMap, s.GIDMap = ids, []IDMap{{ContainerID: 0, HostID: 1<<32 - 1, Size: 1}} },
+		"option fsync":   func(s *Stack) { s.Volatile, s.Options = true, []string{"fsync=strict"} },
+		"field Volatile": func(s *Stack) { s.Options = []string{"fsync=volatile"} },
+		"StrictAtime":    func(s *Stack) { s.NoAtime, s.StrictAtime = true, true },
 	} {
 		s := Stack{Lowers: []string{"/a"}, Upper: "/u", Work: "/w"}
 		change(&s)
@@ -129,6 +131,8 @@ func TestParseOptions(t *testing.T) {
 		"context=u:r:t:s0 nfs_export=on":       {Label: "u:r:t:s0", Index: true, Options: []string{"nfs_export=on"}},
 		"nfs_export=on lowerdir=/a:/b":         {Lowers: []string{"/a", "/b"}, Options: []string{"nfs_export=on"}},
 		"nodev fsync=0":                        {NoDev: true, Volatile: true},
+		"volatile fsync=strict":                {Options: []string{"fsync=strict"}},
+		"fsync=strict volatile":                {Volatile: true},
 		"volatile fsync=1 nouserxattr":         {},
 		"\tnodev\r \tlowerdir=/a\t":            {NoDev: true, Lowers: []string{"/a\t"}},
 		"ro lowerdir=/a rw":                    {Lowers: []string{"/a"}},

@@ -11,6 +11,7 @@ import (
 
 	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
+	"github.com/unionkit/unionkit/internal/record"
 )
 
 // A mounter holds the state of one call of Mount.
@@ -19,7 +20,9 @@ type mounter struct {
 	routes         []route
 	source, target string
 	work           workState
-	fds            map[string]int // open directories, by directory.name
+	upper          *mountsys.Upper // nil if there is none
+	fds            map[string]int  // open directories, by directory.name
+	cleanups       []func()
 }
 
 func mount(ctx context.Context, s Stack, target string, routes []route) error {
@@ -30,27 +33,117 @@ func mount(ctx context.Context, s Stack, target string, routes []route) error {
 	if err != nil {
 		return err
 	}
-	if p.stack.PageSize > os.Getpagesize() {
-		p.stack.PageSize = 0
-	}
-	m := &mounter{spec: p, routes: routes, source: p.source() + p.dataDigest(target), target: target}
+	m := &mounter{spec: p, routes: routes, target: target}
 	defer m.close()
 	if err := m.stabilizeTarget(); err != nil {
 		return err
 	}
-	if err := m.inspectWork(); err != nil {
+	if err := m.prepare(ctx); err != nil {
 		return err
 	}
+	if m.stack.PageSize > os.Getpagesize() {
+		m.stack.PageSize = 0
+	}
+	m.source = m.spec.source() + m.dataDigest(target)
 	if err := m.mountEachLowerOnce(ctx); err != nil {
-		m.work.restore()
+		m.undoPreparation()
 		return m.diagnose(err)
 	}
 	if err := m.checkGranted(); err != nil {
 		err = errors.Join(err, m.unmount())
-		m.work.restore()
+		m.undoPreparation()
 		return mountError(target, err)
 	}
 	return nil
+}
+
+// prepare completes the stack from its records, refuses what the kernel would mount
+// although it cannot work, and stamps the upper. None of it depends on the depth.
+func (m *mounter) prepare(ctx context.Context) error {
+	records, err := m.openRecords(ctx)
+	if err != nil {
+		return err
+	}
+	m.spec, err = m.completed(records)
+	if err != nil {
+		return err
+	}
+	if err := m.checkRecords(ctx, records); err != nil {
+		return err
+	}
+	if err := m.checkMountable(); err != nil {
+		return err
+	}
+	seesTrustedXattrs := records.upper.Format == record.Overlay || records.lower.Format == record.Overlay
+	if m.stack.FUSEProgram == "" && !m.stack.UserXattr && !seesTrustedXattrs && needsUserXattr() {
+		return unsupported("in a user namespace overlay cannot use trusted xattrs, and would bring back deleted files; "+
+			"set UserXattr", unix.EPERM)
+	}
+	if records.lower.Mounted && !m.isUpper(records.lower.directory) {
+		if err := m.checkLowerUnused(ctx, records.lower.directory); err != nil {
+			return err
+		}
+	}
+	if m.upper == nil {
+		return nil
+	}
+	return m.prepareUpper(ctx, records)
+}
+
+func (m *mounter) openRecords(ctx context.Context) (stackRecords, error) {
+	if m.stack.Upper == "" {
+		return m.readRecords(recordedDir{})
+	}
+	upper, err := mountsys.OpenUpper(ctx, m.dirs[0].name)
+	if err != nil {
+		return stackRecords{}, mountError(m.dirs[0].path, err)
+	}
+	m.upper = upper
+	m.cleanups = append(m.cleanups, upper.Close)
+	return m.readRecords(recordedDir{m.dirs[0], upper.Record})
+}
+
+// isUpper reports whether a lower is the stack's own upper, which will be ErrOverlap.
+func (m *mounter) isUpper(lower directory) bool {
+	if m.upper == nil {
+		return false
+	}
+	upperID, upperErr := identifyAt(m.upper.FD, "")
+	lowerID, lowerErr := identifyPath(lower.name)
+	return upperErr == nil && lowerErr == nil && upperID == lowerID
+}
+
+func (m *mounter) prepareUpper(ctx context.Context, records stackRecords) error {
+	if err := m.inspectWork(); err != nil {
+		return err
+	}
+	if err := m.checkUpperUnused(ctx); err != nil {
+		return err
+	}
+	// The kernel refuses a Work with a marker, and diagnose then finds it. Look
+	// first only where it would be deleted: by restore, or by fuse-overlayfs.
+	if m.work.hadScratch && (m.stack.Volatile || m.stack.FUSEProgram != "") {
+		if err := m.checkMarker(); err != nil {
+			return err
+		}
+	}
+	if m.stack.ReadOnly {
+		return nil
+	}
+	if err := m.checkCopyUp(); err != nil {
+		return mountError(m.stack.Work, err)
+	}
+	if err := m.upper.Stamp(m.stamp(records, m.upper.IsNew())); err != nil {
+		return mountError(m.stack.Upper, err)
+	}
+	return nil
+}
+
+func (m *mounter) undoPreparation() {
+	m.work.restore()
+	if m.upper != nil {
+		m.upper.Unstamp()
+	}
 }
 
 // stabilizeTarget makes sure that m.target will lead to the new mount, which may
@@ -127,6 +220,9 @@ func (m *mounter) attempt(ctx context.Context) error {
 }
 
 func (m *mounter) close() {
+	for _, cleanup := range m.cleanups {
+		cleanup()
+	}
 	for _, fd := range m.fds {
 		unix.Close(fd)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"os/exec"
 	"runtime"
 	"slices"
 	"strconv"
@@ -428,19 +429,6 @@ func TestFullDiskIsNamed(t *testing.T) {
 	assert.ErrorIs(t, f.fail(s), unix.ENOSPC)
 }
 
-func TestIndexRefusesASecondMount(t *testing.T) {
-	testenv.NeedRoot(t)
-	onEveryRoute(t, func(f *fixture) {
-		s := f.stack("l", 1)
-		s.Index = true
-		f.mount(s)
-		first := f.target
-		f.target = f.mkdir("second")
-		assert.ErrorIs(f, f.fail(s), unix.EBUSY)
-		f.write(first+"/0", "still writable")
-	})
-}
-
 // Without a policy the kernel refuses every label, which shows that it got one.
 func TestLabelIsNeverDropped(t *testing.T) {
 	onEveryRoute(t, func(f *fixture) {
@@ -455,4 +443,71 @@ func TestLabelIsNeverDropped(t *testing.T) {
 			f.unmount()
 		}
 	})
+}
+
+func TestUpperAndWorkMustAllowRenames(t *testing.T) {
+	for fsType, separate := range map[string]func(dir string) *exec.Cmd{
+		"btrfs": func(dir string) *exec.Cmd {
+			return exec.Command("sh", "-c", `rmdir "$0" && btrfs subvolume create "$0"`, dir)
+		},
+		"xfs": func(dir string) *exec.Cmd { return exec.Command("xfs_io", "-c", "chproj 7", "-c", "chattr +P", dir) },
+	} {
+		t.Run(fsType, func(t *testing.T) {
+			f := &fixture{T: t, dir: testenv.LoopDir(t, fsType), route: allRoutes()}
+			f.target = f.mkdir("target")
+			s := f.stack("l", 1)
+			assert.NilError(t, separate(s.Upper).Run())
+			expectFault(t, f.fail(s), s.Work, ErrDifferentMounts)
+
+			assert.NilError(t, separate(f.mkdir("both")).Run())
+			f.mount(f.stack("both/", 1))
+			f.write(f.target+"/1", "copied up")
+		})
+	}
+}
+
+func TestPlainStackIsRefusedInAUserNamespace(t *testing.T) {
+	if !testenv.InUserNS(t) {
+		return
+	}
+	f := newFixture(t)
+	s := f.stack("l", 2)
+	s.UserXattr = false
+	assert.ErrorContains(t, f.fail(s), "set UserXattr")
+	assert.ErrorContains(t, f.fail(readOnly(s)), "set UserXattr")
+
+	s.UserXattr, s.Index = true, true
+	assert.ErrorContains(t, f.fail(s), "rules out Index")
+}
+
+func TestLowerWithALockedMountIsNamed(t *testing.T) {
+	if !testenv.InUserNS(t) {
+		return
+	}
+	f := newFixture(t)
+	s := f.stack("l", 1)
+	s.Lowers = append(s.Lowers, "/dev") // with the mounts that this namespace was born with
+	mounts, err := procmounts.Under("/dev")
+	assert.NilError(t, err)
+	if len(mounts) < 2 {
+		s.Lowers[1] = "/"
+	}
+	err = f.fail(s)
+	expectFault(t, err, s.Lowers[1], unix.EINVAL)
+	assert.ErrorContains(t, err, "has a mount at")
+}
+
+func TestThirdNestedOverlayIsNamed(t *testing.T) {
+	f := newFixture(t)
+	testenv.Tmpfs(t, f.mkdir("flat"), "")
+	s := readOnly(f.stack("flat/", 2))
+	for _, name := range []string{"first", "second"} {
+		f.target = f.mkdir(name)
+		f.mount(s)
+		s.Lowers = []string{f.target, f.mkdir("flat/" + name)}
+	}
+	f.target = f.mkdir("third")
+	err := f.fail(s)
+	expectFault(t, err, s.Lowers[0], unix.EINVAL)
+	assert.ErrorContains(t, err, "no third")
 }

@@ -2,6 +2,7 @@ package overlay
 
 import (
 	"cmp"
+	"slices"
 	"strings"
 )
 
@@ -79,13 +80,18 @@ func checkOption(text string) error {
 	}
 	switch key {
 	case "lowerdir", "lowerdir+", "datadir+", "upperdir", "workdir", "source", "ro", "rw", "nosuid", "nodev",
-		"noexec", "context", "userxattr", "volatile", "fsync", "index", "metacopy", "redirect_dir", "xino",
+		"noexec", "context", "userxattr", "volatile", "index", "metacopy", "redirect_dir", "xino",
 		"suid", "dev", "exec", "atime", "noatime", "diratime", "nodiratime", "relatime", "norelatime",
 		"strictatime", "nostrictatime", "uidmap", "gidmap":
 		return invalidf("option %q is set through a field of Stack", text)
 	}
+	if isFsyncOption(text) && slices.Contains([]string{"", "volatile", "auto", "0", "1"}, parseOption(text).value) {
+		return invalidf("option %q is set through the field Volatile", text)
+	}
 	return nil
 }
+
+func isFsyncOption(text string) bool { return parseOption(text).key == "fsync" }
 
 // Linux's MS_* values, for planning on any system.
 const (

@@ -18,3 +18,7 @@ func verify(context.Context, Stack, string) error { return errors.ErrUnsupported
 func probe(context.Context, string) (Features, error) { return Features{}, errors.ErrUnsupported }
 
 func runningKernel() (Kernel, error) { return Kernel{}, errors.ErrUnsupported }
+
+func (p *spec) asMounted() *spec { return p }
+
+func (p *spec) asListed() (*spec, error) { return p, nil }

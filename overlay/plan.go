@@ -14,8 +14,8 @@ import (
 const paddedSource = "padded-overlay"
 
 // Plan returns the calls that mount s on target, for callers who mount
-// elsewhere. It touches no file, so it recognizes a repeated lower only by its
-// path, and leaves relative paths relative.
+// elsewhere. It touches no file, so it reads no record, recognizes a repeated
+// lower only by its path, and leaves relative paths relative.
 //
 // There is one call, except for a stack of a single layer. The kernel wants
 // two, so an empty tmpfs goes on target first to be the other; both mounts are
@@ -35,6 +35,9 @@ func plan(s Stack, target string) ([]unionmount.Call, error) {
 		return nil, err
 	}
 	if err := p.checkDepth(); err != nil {
+		return nil, err
+	}
+	if err := p.checkMountable(); err != nil {
 		return nil, err
 	}
 	if len(s.UIDMap) > 0 || s.FUSEProgram != "" {

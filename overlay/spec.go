@@ -154,16 +154,31 @@ func (s Stack) checkSettings() error {
 	case s.Metacopy && s.RedirectDir == RedirectFollow && s.Upper != "":
 		return invalidf("Metacopy with an Upper needs RedirectOn")
 	case s.FUSEProgram != "" && (len(s.DataLowers) > 0 || s.Index || s.Metacopy ||
-		s.RedirectDir != RedirectOff || s.Xino != XinoDefault || len(s.Options) > 0):
-		return invalidf("FUSEProgram rules out DataLowers, Index, Metacopy, RedirectDir, Xino and Options")
+		s.RedirectDir != RedirectOff || s.Xino != XinoDefault):
+		return invalidf("FUSEProgram rules out DataLowers, Index, Metacopy, RedirectDir and Xino")
+	case s.Volatile && slices.ContainsFunc(s.Options, isFsyncOption):
+		return invalidf("Volatile rules out the option fsync")
 	}
 	for _, text := range s.Options {
 		if err := checkOption(text); err != nil {
 			return err
 		}
+		// It ignores the options that it does not know, and others change what it stores.
+		if s.FUSEProgram != "" && text != "noacl" {
+			return invalidf("FUSEProgram rules out all Options but noacl, such as %q", text)
+		}
 	}
 	_, err := unionmount.NewData(unionmount.DataOptions{PageSize: s.PageSize, Label: s.Label})
 	return err
+}
+
+// checkMountable refuses settings that a running mount may have, but no new one.
+func (p *spec) checkMountable() error {
+	if p.stack.Index && p.stack.UserXattr {
+		// A symlink or device cannot have the user xattr that its entry in the index needs.
+		return invalidf("UserXattr rules out Index: the kernel could write an index that it then refuses to mount")
+	}
+	return nil
 }
 
 func (p *spec) nameBytes() int {

@@ -35,15 +35,15 @@ type Stack struct {
 	Label string
 
 	// UserXattr says that the layers keep overlay's attributes in user.overlay.*
-	// and not in trusted.overlay.*, as they must in a user namespace. The kernel
-	// ignores those of the other kind, and would show deleted files. It needs
-	// Linux 5.11, and rules out Metacopy and RedirectDir.
+	// and not in trusted.overlay.*, as they must in a user namespace. Only layers
+	// without a record need it said. It needs Linux 5.11, and rules out Index,
+	// Metacopy and RedirectDir.
 	UserXattr bool
 	// Volatile skips every sync of Upper, at the price of [ErrVolatileMarker] on
 	// the next mount. It needs Linux 5.10.
 	Volatile bool
-	// Index keeps hard links together when one is copied up, and makes the kernel
-	// refuse a second mount of Upper. It is ignored without Lowers or without Upper.
+	// Index keeps hard links together when one is copied up. It is ignored without
+	// Lowers or without Upper.
 	Index bool
 	// Metacopy copies up only the attributes of a file until it is written. It
 	// implies RedirectOn. Use it only with layers that you trust.
@@ -53,20 +53,25 @@ type Stack struct {
 	// Xino says whether layers on several filesystems share one device number.
 	Xino XinoMode
 	// Options are further overlayfs options, one "key" or "key=value" each, such
-	// as "nfs_export=on". Those that have a field here are refused.
+	// as "fsync=strict". Those that have a field here are refused.
 	Options []string
 
 	// UIDMap and GIDMap, given together, make a file that a lower stores with a
 	// ContainerID appear with the HostID. Upper is not mapped: it stores host ids,
-	// and the root of the mount has its owner. They need Linux 5.19. With
-	// FUSEProgram they work on any kernel, and Upper is mapped like the lowers.
+	// and the root of the mount has its owner. They need Linux 5.19, and privilege
+	// over the lowers' filesystem. A writable stack without them gets those that
+	// Upper was made or mounted with.
+	//
+	// With FUSEProgram they work on any kernel, but Upper is mapped like the lowers:
+	// make it and commit it without id maps.
 	UIDMap, GIDMap []IDMap
 
 	// FUSEProgram, if set, is the name or path of fuse-overlayfs, which then serves
 	// the mount in place of the kernel's overlayfs and ends when it is unmounted.
 	// The caller must be able to open /dev/fuse and to mount, if only in a user
-	// namespace. It rules out DataLowers, Index, Metacopy, RedirectDir, Xino
-	// and Options.
+	// namespace. It rules out DataLowers, Index, Metacopy, RedirectDir, Xino,
+	// all Options but "noacl", a colon in Upper, and a layer at or below the target.
+	// The mount is noatime unless StrictAtime is set.
 	FUSEProgram string
 
 	// PageSize is that of the machine that will mount. Zero means this one's.
@@ -112,6 +117,11 @@ const (
 // one by one (Linux 6.7), or gives them short names. The mount's source is
 // "overlay-" and a digest, by which [Stack.Verify] knows it.
 //
+// Mount notes in Upper's record what later calls must know: the format, the id maps,
+// and the features that were on. It refuses a stack that would misread a recorded
+// layer. If Upper, Work or the topmost lower is being written by another mount, in any
+// mount namespace, it waits up to two seconds and then fails with EBUSY.
+//
 // Errors are of type [*unionmount.Error] and name the directory at fault. They
 // match the errno, so a missing directory is [io/fs.ErrNotExist]; fields that
 // contradict each other are [io/fs.ErrInvalid]. See also
@@ -141,12 +151,13 @@ func (s Stack) Verify(ctx context.Context, target string) error {
 }
 
 // Key is equal for stacks that mount the same. It compares paths as text, made
-// absolute and cleaned, and does not follow symlinks. It may differ between
-// versions of this package.
+// absolute and cleaned, and does not follow symlinks. It has the settings that
+// Mount takes from the records, and may differ between versions of this package.
 func (s Stack) Key() string {
 	spec, err := s.resolvePaths()
 	if err != nil {
 		return fmt.Sprintf("invalid %#v", s)
 	}
+	spec = spec.asMounted()
 	return fmt.Sprintf("%s-%x", spec.source(), spec.flags)
 }

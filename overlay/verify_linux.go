@@ -28,7 +28,7 @@ func verify(ctx context.Context, s Stack, target string) error {
 	if err != nil {
 		return err
 	}
-	err = p.verify(info, absolute)
+	err = p.asMounted().verify(info, absolute)
 	if mountsys.IsMissing(err) || errors.Is(err, unix.ENOTCONN) || errors.Is(err, errReplaced) {
 		return withCause(unionmount.ErrMismatch, err)
 	}

@@ -2,10 +2,12 @@ package overlay
 
 import (
 	"errors"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
+	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
 // What the kernel makes in Work.
@@ -20,6 +22,7 @@ const (
 // a volatile marker stays, and would make the next mount fail.
 type workState struct {
 	path       string // empty if there is no Work
+	fd         int    // open for reading
 	hadScratch bool
 	mayIndex   bool // the mount may make an index that was not there
 	mayMark    bool // the mount may leave a volatile marker
@@ -31,31 +34,64 @@ type workState struct {
 }
 
 func (m *mounter) inspectWork() error {
-	if m.stack.Upper == "" {
-		return nil
+	fd, err := mountsys.OpenLayer(m.dirs[1].name)
+	if err != nil {
+		return mountError(m.dirs[1].path, err)
 	}
+	m.cleanups = append(m.cleanups, func() { unix.Close(fd) })
 	path, err := m.usablePath(m.dirs[1])
 	if err != nil {
 		return err
 	}
 	m.work = workState{
 		path:       path,
+		fd:         fd,
 		hadScratch: exists(path + scratchDir),
 		mayIndex:   m.stack.Index && !exists(path+indexDir),
 		mayMark:    m.stack.Volatile,
 		mayFill:    m.stack.FUSEProgram != "" && len(m.lowers()) == 0 && !exists(path+fuseFiller),
 	}
 	if m.stack.Index {
-		if err := m.inspectOrigin(); err != nil {
-			return err
-		}
-	}
-	// The kernel refuses a Work with a marker, and diagnose then finds it. Look
-	// first only where it would be deleted: by restore, or by fuse-overlayfs.
-	if m.work.hadScratch && (m.stack.Volatile || m.stack.FUSEProgram != "") {
-		return m.checkMarker()
+		return m.inspectOrigin()
 	}
 	return nil
+}
+
+// checkCopyUp refuses a Work from which files cannot be renamed into Upper. The kernel
+// only checks that the two are on one mount.
+func (m *mounter) checkCopyUp() error {
+	upper, err := identifyAt(m.upper.FD, "")
+	if err != nil {
+		return err
+	}
+	work, err := identifyAt(m.work.fd, "")
+	switch {
+	case err != nil:
+		return err
+	case upper.dev != work.dev:
+		return wrap(withCause(ErrDifferentMounts, unix.EINVAL), "it is in another filesystem or subvolume than Upper")
+	case inheritedProject(m.upper.FD) != inheritedProject(m.work.fd):
+		return wrap(withCause(ErrDifferentMounts, unix.EINVAL), "it is in another quota project than Upper")
+	}
+	return nil
+}
+
+// inheritedProject returns the quota project that new files in an open directory get.
+func inheritedProject(dir int) uint32 {
+	var attributes struct { // fsxattr
+		flags, _, _, project uint32
+		_                    [3]uint32
+	}
+	const (
+		// FS_IOC_FSGETXATTR. The direction bits differ between architectures, so they are borrowed.
+		request        = unix.FS_IOC_GETFLAGS&0xe0000000 | unsafe.Sizeof(attributes)<<16 | 'X'<<8 | 31
+		inheritProject = 0x200 // FS_XFLAG_PROJINHERIT
+	)
+	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(dir), request, uintptr(unsafe.Pointer(&attributes)))
+	if errno != 0 || attributes.flags&inheritProject == 0 {
+		return 0
+	}
+	return attributes.project
 }
 
 // usablePath returns a name of dir that leaves room for what the kernel makes in it.

@@ -64,6 +64,8 @@ type Record struct {
 	OnLowers, Base bool
 	// Shared says that its files are hard links to another directory's.
 	Shared bool
+	// Mounted says that it has been the upper of a mount, which may still exist.
+	Mounted bool
 	// Own are its traits, and Below those of all the layers that it was made over.
 	// So a stack's topmost record speaks for the whole stack.
 	Own, Below Traits
@@ -89,7 +91,7 @@ type flag struct {
 func (r *Record) flags() []flag {
 	return []flag{
 		{"unfinished", &r.Unfinished}, {"lowers", &r.OnLowers}, {"base", &r.Base},
-		{"shared", &r.Shared}, {"idmapped-lowers", &r.IDMappedLowers},
+		{"shared", &r.Shared}, {"mounted", &r.Mounted}, {"idmapped-lowers", &r.IDMappedLowers},
 	}
 }
 

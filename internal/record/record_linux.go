@@ -77,7 +77,7 @@ func readFile(dir dirfd.Inode) (Record, error) {
 	}
 	st, err := dirfd.Inode{FD: dir.FD, Name: name}.Stat()
 	switch {
-	case errors.Is(err, unix.ENOENT):
+	case errors.Is(err, unix.ENOENT), errors.Is(err, unix.EPERM): // a mounted aufs forbids the name
 		return Record{}, nil
 	case err != nil:
 		return Record{}, fmt.Errorf("reading the layer's record: %w", err)
@@ -207,4 +207,23 @@ func Spoil(dir int) {
 	for _, format := range []Format{Overlay, OverlayUser, AUFS} {
 		_ = Write(dir, Record{Format: format, Unfinished: true})
 	}
+}
+
+// Restore gives an open directory back the record that it had, or none. It keeps the
+// directory's time.
+func Restore(dir int, previous Record) error {
+	if previous.InFile() {
+		return Write(dir, previous)
+	}
+	st, err := dirfd.Inode{FD: dir}.Stat()
+	if err == nil {
+		err = Remove(dir)
+	}
+	if err == nil && previous.Exists() {
+		err = Write(dir, previous)
+	}
+	if err != nil {
+		return err
+	}
+	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(dir, ".", []unix.Timespec{st.Atim, st.Mtim}, 0))
 }
