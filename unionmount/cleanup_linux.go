@@ -15,7 +15,7 @@ func (m *Manager) cleanup(ctx context.Context, dir string) error {
 	if err != nil {
 		return newError("clean up", dir, err)
 	}
-	mounted, err := retryEAGAIN(ctx, m.opts.Unmount, mountpointsUnder, e.path)
+	mounted, err := retryEAGAIN(ctx, m.opts.Unmount, prepareUnmountsUnder, e.path)
 	m.unlock(e)
 	if err != nil {
 		return newError("clean up", dir, err)

@@ -71,7 +71,7 @@ func (m *Manager) checkGone(ctx context.Context, e *entry) error {
 }
 
 func (e *entry) mayBeIn(ctx context.Context, table *tableSnapshot) bool {
-	listed := table.byID[e.mount.TableID]
+	listed := table.byID[int(e.mount.TableID)]
 	if listed == nil || !mayHaveDevice(listed, e.mount.Dev) {
 		return false
 	}

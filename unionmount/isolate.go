@@ -5,12 +5,13 @@ package unionmount
 type Propagation int
 
 const (
-	// Private neither sends nor receives mounts and unmounts.
-	Private Propagation = iota
-	// Slave receives them from the directory's parent mount, and sends none.
+	// Shared receives mounts and unmounts from the directory's parent mount, and sends
+	// its own to the namespaces that are created afterwards.
+	Shared Propagation = iota
+	// Slave only receives them.
 	Slave
-	// Shared also sends them, to the namespaces that are created afterwards.
-	Shared
+	// Private neither sends nor receives them.
+	Private
 )
 
 // IsolateDir makes dir, the directory that holds a driver's targets, a mount of
@@ -21,8 +22,9 @@ const (
 // next; on their own mount they cost nothing. So keep the layers outside dir.
 //
 // A new mount namespace starts with a copy of every mount, which keeps an upper
-// directory in use after Unmount. With [Shared], the unmount also removes the
-// copies, except in a namespace that has made its own private.
+// directory in use after Unmount, so that its next mount is refused. With [Shared],
+// the unmount also removes the copies, except in a namespace that has made its own
+// private. Removing the target directory removes those too.
 //
 // If dir is a mount point already, as after a restart, only its propagation is
 // set. If it is not, but has mounts under it, which a new mount would hide, the

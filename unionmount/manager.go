@@ -98,7 +98,8 @@ func NewManager(opts ManagerOptions) *Manager {
 // The error matches [ErrMismatch] if target is held for a stack with another
 // Key, or has a mount that s.Verify rejects; Get never mounts on top of one. A
 // mount that was removed from outside is made again; for one that is only hidden
-// or moved the error matches EBUSY. A panic in s is returned as an error.
+// or moved the error matches EBUSY. A FUSE mount of s whose server has ended is
+// replaced, also after a restart. A panic in s is returned as an error.
 func (m *Manager) Get(ctx context.Context, target string, s Stack) error {
 	if err := ctx.Err(); err != nil {
 		return newError("mount", target, err)

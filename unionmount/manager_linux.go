@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -85,6 +86,12 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	if err != nil {
 		return m.failed(e, start, newError("mount", e.path, err))
 	}
+	if top.IsRoot && !isServed(e.path) {
+		top, err = m.removeDead(ctx, e, s, top)
+		if err != nil {
+			return m.failed(e, start, err)
+		}
+	}
 	owned := e.owns(ctx, e.path, top)
 	if owned && e.stack != nil {
 		e.refs++
@@ -118,6 +125,37 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 		m.announce(ctx, e, Event{Kind: Mounted, Target: e.path, Duration: time.Since(start), Adopted: adopting})
 	}
 	return nil
+}
+
+// isServed reports whether the mount at path has not lost a FUSE server.
+func isServed(path string) bool { return !isDisconnected(unix.Statfs(path, new(unix.Statfs_t))) }
+
+func isDisconnected(err error) bool {
+	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
+}
+
+// removeDead detaches top, whose server has ended, if it is a FUSE mount of s. It
+// returns what the target shows then.
+func (m *Manager) removeDead(ctx context.Context, e *entry, s Stack, top mountsys.Point) (mountsys.Point, error) {
+	info, err := procmounts.Lookup(e.path)
+	if err != nil {
+		return top, newError("mount", e.path, err)
+	}
+	if !strings.HasPrefix(info.FSType, "fuse") {
+		return top, newError("mount", e.path, fmt.Errorf("the server of one of its layers has ended: %w", unix.ENOTCONN))
+	}
+	if e.stack == nil || !top.SameMount(e.mount) {
+		if err := s.Verify(ctx, e.path); !isDisconnected(err) && err != nil {
+			return top, asError("mount", e.path, err)
+		}
+	}
+	opts := m.opts.Unmount
+	opts.Lazy = true // whoever still has it open can do nothing with it
+	if err := unmountOne(ctx, e.path, top, opts); err != nil && !errors.Is(err, errLeft) {
+		return top, err
+	}
+	top, err = m.topMount(ctx, e.path)
+	return top, newError("mount", e.path, err)
 }
 
 // announce sends the event of a Get. If the Observer panics, Get's caller will
@@ -215,11 +253,8 @@ func (m *Manager) put(ctx context.Context, e *entry) error {
 
 func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountsys.Point, start time.Time) error {
 	opts := m.opts.Unmount
-	if m.opts.MaxDeferred > 0 {
-		holder, isOverlay := holdOverlay(e.path, top)
-		if isOverlay {
-			return m.detachOverlay(ctx, e, top, holder, start)
-		}
+	if m.opts.MaxDeferred > 0 && isOverlay(e.path, top) {
+		return m.detachOverlay(ctx, e, top, start)
 	}
 	if opts.Recursive && !opts.Lazy { // detaching takes the submounts along
 		done, err := tryUnmountTree(ctx, e.path, top, opts, &m.table)
@@ -237,12 +272,19 @@ func (m *Manager) unmountOwn(ctx context.Context, e *entry, top mountsys.Point, 
 	return unmountOne(ctx, e.path, top, opts)
 }
 
-// detachOverlay detaches top, and closes holder in the background if there is
+// detachOverlay detaches top, and lets go of it in the background if there is
 // room. The kernel tears a filesystem down in whoever lets go of it last.
-func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountsys.Point, holder int, start time.Time) error {
+func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountsys.Point, start time.Time) error {
 	opts := m.opts.Unmount
 	opts.Lazy = true
-	if err := unmountOne(ctx, e.path, top, opts); err != nil {
+	if err := prepareUnmount(ctx, e.path, top, opts); err != nil {
+		return err
+	}
+	holder, err := dirfd.Open(unix.AT_FDCWD, e.path, unix.O_PATH, 0)
+	if err != nil { // then the teardown cannot be deferred
+		return unmountPrepared(ctx, e.path, top, opts)
+	}
+	if err := unmountPrepared(ctx, e.path, top, opts); err != nil {
 		unix.Close(holder)
 		return err
 	}
@@ -260,14 +302,10 @@ func (m *Manager) detachOverlay(ctx context.Context, e *entry, top mountsys.Poin
 	return nil
 }
 
-// holdOverlay opens path if top, its mount, is known to be an overlay.
-func holdOverlay(path string, top mountsys.Point) (fd int, ok bool) {
-	isOverlay, err := isType(path, top, unix.OVERLAYFS_SUPER_MAGIC, "overlay")
-	if err != nil || !isOverlay {
-		return -1, false
-	}
-	fd, err = dirfd.Open(unix.AT_FDCWD, path, unix.O_PATH, 0)
-	return fd, err == nil
+// isOverlay reports whether top, the mount at path, is known to be an overlay.
+func isOverlay(path string, top mountsys.Point) bool {
+	found, err := isType(path, top, unix.OVERLAYFS_SUPER_MAGIC, "overlay")
+	return found && err == nil
 }
 
 // gone notes that e's mount is no more.

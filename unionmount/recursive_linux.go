@@ -25,7 +25,7 @@ import (
 func unmountAllUnder(ctx context.Context, path string, opts UnmountOptions) error {
 	top, err := topMount(path)
 	if err == nil && top.IsRoot {
-		_, err = tryUnmountTree(ctx, path, top, opts, nil)
+		_, err = tryUnmount(ctx, path, top, opts, nil)
 		if endsUnmount(ctx, err) {
 			return err
 		}
@@ -33,7 +33,7 @@ func unmountAllUnder(ctx context.Context, path string, opts UnmountOptions) erro
 			return nil
 		}
 	}
-	paths, err := retryEAGAIN(ctx, opts, mountpointsUnder, path)
+	paths, err := retryEAGAIN(ctx, opts, prepareUnmountsUnder, path)
 	if err != nil {
 		return newError("unmount", path, err)
 	}
@@ -52,56 +52,35 @@ func isBareDirectory(path string) bool {
 		return false
 	}
 	defer unix.Close(dir)
-	var buffer [512]byte
-	empty, more := true, true
-	for empty && more {
-		more, err = dirfd.ReadEntries(dir, buffer[:], func(dirfd.Entry) { empty = false })
-	}
+	empty, err := mountsys.IsEmpty(dir)
 	return empty && err == nil
 }
 
-// tryUnmountTree tries to remove top, the mount at path, and its submounts. The
-// cache may be nil.
+// tryUnmountTree tries to remove top, the mount at path, and its submounts, going by
+// the table that was read last and then by a new one.
 func tryUnmountTree(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions, cache *tableCache) (done bool, err error) {
 	done, err = tryUnmount(ctx, path, top, opts, nil)
 	if done || errors.Is(err, errProcessRoot) {
 		return done, err
 	}
-	if cache != nil {
-		done, err = tryUnmount(ctx, path, top, opts, cache.Load().below(path))
-		if done {
-			return true, err
-		}
+	done, err = tryUnmountListed(ctx, path, top, opts, cache.Load())
+	if done {
+		return true, err
 	}
-	submounts, listErr := submountsOf(top)
-	if cache != nil && (listErr != nil || cache.isDue()) {
-		table, _ := cache.refresh() // the sure way will report its error
-		submounts = table.below(path)
-	}
-	if errors.Is(listErr, errCovered) {
-		return false, listErr
-	}
-	return tryUnmount(ctx, path, top, opts, submounts)
+	table, _ := cache.refresh() // the sure way will report its error
+	return tryUnmountListed(ctx, path, top, opts, table)
 }
 
-// submountsOf lists the mount points within a mount, but not those on top of it.
-func submountsOf(top mountsys.Point) ([]string, error) {
-	if !top.Unique {
-		return nil, errors.ErrUnsupported
+func tryUnmountListed(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions, table *tableSnapshot) (done bool, err error) {
+	tree := table.tree(int(top.TableID))
+	isStale := func(m *procmounts.Info) bool { return !isReachable(m) }
+	if len(tree) < 2 || tree[0].Mountpoint != path || slices.ContainsFunc(tree, isStale) {
+		return false, nil
 	}
-	mount, err := mountsys.Statmount(top.ID, mountsys.Mountpoint)
-	if err != nil {
-		return nil, err
+	if err := table.cutOffPeers(tree); err != nil {
+		return false, err
 	}
-	submounts, err := mountsys.Submounts(top.ID)
-	var paths []string
-	for _, submount := range submounts {
-		if submount.Mountpoint == mount.Mountpoint {
-			return nil, errCovered
-		}
-		paths = append(paths, submount.Mountpoint)
-	}
-	return paths, err
+	return tryUnmount(ctx, path, top, opts, mountpoints(tree[1:]))
 }
 
 // tryUnmount makes one attempt at each of submounts, a list that may be out of
@@ -123,23 +102,30 @@ func endsUnmount(ctx context.Context, err error) bool {
 	return errors.Is(err, errFlushedLate) || errors.Is(err, ErrNotFlushed) && errors.Is(err, ctx.Err())
 }
 
-// mountpointsUnder lists one path for each mount at or below dir, in an order
-// fit for unmounting.
-func mountpointsUnder(dir string) ([]string, error) {
+// prepareUnmountsUnder lists one path for each mount at or below dir, in an order
+// fit for unmounting, and sees to it that their unmounts reach nothing else.
+func prepareUnmountsUnder(dir string) ([]string, error) {
 	point, err := mountsys.StatPoint(dir)
 	if err == nil && point.IsRoot && isProcessRoot(dir, point) {
 		return nil, errProcessRoot
 	}
 	mounts, err := procmounts.Under(dir)
+	if err != nil {
+		return nil, err
+	}
+	return mountpoints(mounts), cutOffPeers(mounts)
+}
+
+func mountpoints(mounts []*procmounts.Info) []string {
 	paths := make([]string, len(mounts))
 	for i, m := range mounts {
 		paths[i] = m.Mountpoint
 	}
-	return paths, err
+	return paths
 }
 
-// unmountSubmounts removes all that is mounted within the topmost mount at path,
-// provided that one of those mounts is wanted.
+// unmountSubmounts cuts off the peers of the topmost mount at path and of those within
+// it. If one of those within is wanted, it removes them all.
 func unmountSubmounts(ctx context.Context, path string, wanted func(*procmounts.Info) bool, opts UnmountOptions) error {
 	resolved, err := retryEAGAIN(ctx, opts, mountsys.Resolve, path)
 	if err != nil {
@@ -149,19 +135,17 @@ func unmountSubmounts(ctx context.Context, path string, wanted func(*procmounts.
 	if err != nil {
 		return newError("unmount", path, err)
 	}
-	var paths []string
-	found := false
-	for _, m := range mounts {
-		if m.Mountpoint == resolved {
-			break
-		}
-		paths = append(paths, m.Mountpoint)
-		found = found || wanted(m)
-	}
-	if !found {
+	top := slices.IndexFunc(mounts, func(m *procmounts.Info) bool { return m.Mountpoint == resolved })
+	if top < 0 { // unmounted since
 		return nil
 	}
-	return unmountEach(ctx, paths, opts)
+	if err := cutOffPeers(mounts[:top+1]); err != nil {
+		return newError("unmount", path, err)
+	}
+	if !slices.ContainsFunc(mounts[:top], wanted) {
+		return nil
+	}
+	return unmountEach(ctx, mountpoints(mounts[:top]), opts)
 }
 
 // unmountEach removes one mount from each of paths.

@@ -303,7 +303,7 @@ func TestRecursiveUnmountStaysInTheThreadsNamespace(t *testing.T) {
 }
 
 func TestCopiesInOtherNamespaces(t *testing.T) {
-	for propagation, copyStays := range map[Propagation]bool{Private: true, Shared: false} {
+	for propagation, copyStays := range map[Propagation]bool{Private: true, 0: false} {
 		dir := scratch(t)
 		assert.NilError(t, IsolateDir(dir, propagation))
 		tmpfs(t, "a", dir+"/target")

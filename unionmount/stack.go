@@ -11,7 +11,8 @@ type Stack interface {
 
 	// Verify returns nil if target shows this very stack, all of it. The error
 	// matches [ErrMismatch] if target shows something else, and
-	// procmounts.ErrNotMounted if it is no mount point.
+	// procmounts.ErrNotMounted if it is no mount point. It matches ENOTCONN
+	// if target has this stack's FUSE mount, but the server has ended.
 	Verify(ctx context.Context, target string) error
 
 	// Key is equal for stacks that mount the same.

@@ -1,7 +1,6 @@
 package unionmount
 
 import (
-	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -11,24 +10,30 @@ import (
 
 // tableCache keeps the mount table that a Manager read last. Reading it again for
 // each of n targets would cost n squared.
-type tableCache struct {
-	atomic.Pointer[tableSnapshot]
-	listings atomic.Uint32
-}
-
-// isDue counts a call of listmount, and reports whether to refresh the cache all
-// the same. listmount also visits every mount, but about a hundred times faster
-// than a read of the table.
-func (c *tableCache) isDue() bool { return c.listings.Add(1)%100 == 0 }
-
-type tableSnapshot struct {
-	readAt      time.Time // when the read began
-	byID        map[uint64]*procmounts.Info
-	mountpoints []string // sorted
-}
+type tableCache struct{ atomic.Pointer[tableSnapshot] }
 
 func (c *tableCache) refresh() (*tableSnapshot, error) {
-	table := &tableSnapshot{readAt: time.Now(), byID: make(map[uint64]*procmounts.Info)}
+	table, err := readTable()
+	if err == nil {
+		c.Store(table)
+	}
+	return table, err
+}
+
+type tableSnapshot struct {
+	readAt   time.Time // when the read began
+	byID     map[int]*procmounts.Info
+	children map[int][]*procmounts.Info
+	peers    map[string][]*procmounts.Info // by peerGroup
+}
+
+func readTable() (*tableSnapshot, error) {
+	table := &tableSnapshot{
+		readAt:   time.Now(),
+		byID:     make(map[int]*procmounts.Info),
+		children: make(map[int][]*procmounts.Info),
+		peers:    make(map[string][]*procmounts.Info),
+	}
 	mounts, err := procmounts.All()
 	if err != nil {
 		return nil, err
@@ -36,23 +41,30 @@ func (c *tableCache) refresh() (*tableSnapshot, error) {
 	for _, m := range mounts {
 		// Copies, so that the long lines of deep overlays can be freed.
 		kept := &procmounts.Info{
-			Major: m.Major, Minor: m.Minor,
-			FSType: strings.Clone(m.FSType), Mountpoint: strings.Clone(m.Mountpoint),
+			ID: m.ID, Parent: m.Parent, Major: m.Major, Minor: m.Minor, FSType: strings.Clone(m.FSType),
+			Root: strings.Clone(m.Root), Mountpoint: strings.Clone(m.Mountpoint), Optional: strings.Clone(m.Optional),
 		}
-		table.byID[uint64(m.ID)] = kept
-		table.mountpoints = append(table.mountpoints, kept.Mountpoint)
+		table.byID[m.ID] = kept
+		table.children[m.Parent] = append(table.children[m.Parent], kept)
+		if group := peerGroup(kept); group != "" {
+			table.peers[group] = append(table.peers[group], kept)
+		}
 	}
-	slices.Sort(table.mountpoints)
-	c.Store(table)
 	return table, nil
 }
 
-// below returns the mount points below dir. A nil table has none.
-func (t *tableSnapshot) below(dir string) []string {
-	if t == nil {
+// tree returns a mount, first, and all that descend from it. A nil table has none.
+func (t *tableSnapshot) tree(id int) []*procmounts.Info {
+	if t == nil || t.byID[id] == nil {
 		return nil
 	}
-	first, _ := slices.BinarySearch(t.mountpoints, dir+"/")
-	end, _ := slices.BinarySearch(t.mountpoints, dir+string('/'+1))
-	return t.mountpoints[first:end]
+	tree := []*procmounts.Info{t.byID[id]}
+	for i := 0; i < len(tree); i++ {
+		for _, child := range t.children[tree[i].ID] {
+			if child.ID != id { // reused ids can make a cycle
+				tree = append(tree, child)
+			}
+		}
+	}
+	return tree
 }

@@ -32,11 +32,15 @@ type UnmountOptions struct {
 
 // Unmount removes every mount stacked on target. It is safe on any filesystem.
 //
-// A target that is no mount point, or does not exist, is success. A final
-// symlink is not followed. A busy mount is retried until opts.Timeout or the
-// end of ctx; the error then matches EBUSY, and ctx's error if that ended it.
+// A target that is no mount point, or does not exist, is success. A final symlink
+// is not followed, and if it leads to a mount the error matches [io/fs.ErrInvalid].
+// A busy mount is retried until opts.Timeout or the end of ctx; the error then
+// matches EBUSY, and ctx's error if that ended it.
 // One attempt is made even if ctx has ended, so that cleanup after a
 // cancellation works. Errors are of type [*Error].
+//
+// Where the target holds a recursive bind of a shared directory, such as /dev, the
+// original keeps its submounts. The bind is made a slave to that end.
 //
 // Success does not free the upper directory while another mount namespace holds
 // a copy of the mount. See [IsolateDir].

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -42,7 +43,10 @@ func unmount(ctx context.Context, target string, opts UnmountOptions) error {
 	if err != nil {
 		return newError("unmount", target, err)
 	}
-	if opts.Recursive && !mountsys.IsSymlink(path) {
+	if mountsys.IsSymlink(path) {
+		return newError("unmount", path, checkNothingBehind(path, opts))
+	}
+	if opts.Recursive {
 		if err := unmountAllUnder(ctx, path, opts); err != nil {
 			return err
 		}
@@ -60,6 +64,28 @@ func unmount(ctx context.Context, target string, opts UnmountOptions) error {
 			return err
 		}
 	}
+}
+
+// checkNothingBehind refuses a symlink that leads to what the caller wants unmounted.
+// It is not followed, since whoever could write it may not be the caller.
+func checkNothingBehind(link string, opts UnmountOptions) error {
+	resolved, err := mountsys.Resolve(link)
+	if mountsys.IsMissing(err) || errors.Is(err, unix.ELOOP) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	mounted, err := procmounts.Mounted(resolved)
+	if err == nil && !mounted && opts.Recursive {
+		var mounts []*procmounts.Info
+		mounts, err = procmounts.Under(resolved)
+		mounted = len(mounts) > 0
+	}
+	if mounted {
+		return fmt.Errorf("it is a symlink, which is not followed; unmount %s: %w", resolved, fs.ErrInvalid)
+	}
+	return err
 }
 
 // topMount describes the topmost mount at path, or returns the zero Point.
@@ -98,19 +124,41 @@ func isType(path string, top mountsys.Point, magic uint32, name string) (bool, e
 // does a mount that takes its place meanwhile. It returns errLeft if top goes by
 // other means.
 func unmountOne(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions) error {
+	if err := prepareUnmount(ctx, path, top, opts); err != nil {
+		return err
+	}
+	return unmountPrepared(ctx, path, top, opts)
+}
+
+// prepareUnmount keeps the unmount of top from harming anything else.
+func prepareUnmount(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions) error {
 	if isProcessRoot(path, top) {
 		return newError("unmount", path, errProcessRoot)
 	}
-	if opts.Lazy && aufsctl.InKernel() {
-		// Detaching would take an aufs below along, unflushed.
-		done, err := tryUnmount(ctx, path, top, opts, nil)
-		if done {
-			return err
-		}
-		if err := unmountSubmounts(ctx, path, isAUFSEntry, opts); err != nil {
-			return err
+	if !opts.Lazy {
+		return nil
+	}
+	// This tells an idle mount without submounts, and looks at no other mount. It only
+	// marks the mount, unless somebody has just done the same.
+	if !isAUFS(path, top) {
+		switch err := unix.Unmount(path, unix.MNT_EXPIRE|unix.UMOUNT_NOFOLLOW); {
+		case err == nil:
+			return newError("unmount", path, errLeft)
+		case errors.Is(err, unix.EAGAIN):
+			return nil
 		}
 	}
+	if top.Unique {
+		submounts, err := mountsys.Listmount(top.ID)
+		if err == nil && len(submounts) == 0 {
+			return nil
+		}
+	}
+	// Detaching takes the submounts along: an aufs unflushed, and the peers of a bind.
+	return unmountSubmounts(ctx, path, isAUFSEntry, opts)
+}
+
+func unmountPrepared(ctx context.Context, path string, top mountsys.Point, opts UnmountOptions) error {
 	attempt := func() error { return umount2(path, opts.Lazy) }
 	if isAUFS(path, top) {
 		attempt = func() error { return unmountAUFS(ctx, path, opts) }

@@ -110,9 +110,13 @@ func TestUnmountDoesNotFollowAFinalSymlink(t *testing.T) {
 	tmpfs(t, "inner", dir+"/m/in")
 	assert.NilError(t, os.Symlink("m", dir+"/link"))
 	for _, target := range []string{"/link", "/link/", "/link/./"} {
-		assert.NilError(t, Unmount(t.Context(), dir+target, UnmountOptions{Lazy: true, Recursive: true}))
+		assert.ErrorIs(t, Unmount(t.Context(), dir+target, UnmountOptions{Lazy: true}), os.ErrInvalid)
 		assertMounts(t, dir, "inner", "outer")
 	}
+	assert.NilError(t, errors.Join(os.Symlink(".", dir+"/parent"), os.Symlink("missing", dir+"/dangling")))
+	assert.ErrorIs(t, Unmount(t.Context(), dir+"/parent", UnmountOptions{Recursive: true}), os.ErrInvalid)
+	assert.NilError(t, Unmount(t.Context(), dir+"/parent", UnmountOptions{}))
+	assert.NilError(t, Unmount(t.Context(), dir+"/dangling", UnmountOptions{Recursive: true}))
 	assert.NilError(t, Unmount(t.Context(), dir+"/link/in", UnmountOptions{}))
 	assertMounts(t, dir, "outer")
 }
@@ -222,7 +226,7 @@ func TestIsolateDir(t *testing.T) {
 func TestIsolateDirRefusals(t *testing.T) {
 	dir := scratch(t)
 	assert.ErrorIs(t, IsolateDir(dir+"/missing", Private), os.ErrNotExist)
-	assert.ErrorIs(t, IsolateDir(dir, Shared+1), os.ErrInvalid)
+	assert.ErrorIs(t, IsolateDir(dir, Private+1), os.ErrInvalid)
 	tmpfs(t, "survivor", dir+"/a")
 	assert.ErrorIs(t, IsolateDir(dir, Private), unix.EBUSY)
 	assertMounts(t, dir, "survivor")

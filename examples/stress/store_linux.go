@@ -82,7 +82,7 @@ func (s *store) populate(ctx context.Context, c config) error {
 	if err := unix.Syncfs(int(dir.Fd())); err != nil {
 		return err
 	}
-	return unionmount.IsolateDir(s.targets(), unionmount.Private)
+	return unionmount.IsolateDir(s.targets(), unionmount.Shared)
 }
 
 // expectMounts asks the kernel, not the manager, how many containers are mounted.
