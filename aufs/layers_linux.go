@@ -54,7 +54,9 @@ func checkUpper(ctx context.Context, k kernel, path string, upper *mountsys.Uppe
 		return err
 	}
 	if upper.Record.Shared {
-		return mountsys.ErrShared
+		if err := mountsys.CheckUnshared(ctx, path); err != nil {
+			return err
+		}
 	}
 	if upper.IsNew() {
 		return nil

@@ -363,5 +363,6 @@ func TestRecordsAreObeyedAndWritten(t *testing.T) {
 	assert.Assert(t, r.Format == record.AUFS && r.OnLowers && !r.Begun.IsZero(), r)
 
 	assert.NilError(t, os.WriteFile(s.Upper+"/"+record.File, []byte("2 AUFS shared\n"), 0o644))
+	assert.NilError(t, errors.Join(os.WriteFile(s.Upper+"/file", nil, 0o644), os.Link(s.Upper+"/file", target+"/other name")))
 	assert.ErrorContains(t, s.mountWith(t.Context(), newFakeKernel(t), target), "shares its files")
 }

@@ -132,7 +132,7 @@ func (s Stack) misreadTraits() record.Traits {
 
 // checkRecords refuses a stack that would misread a layer, or damage one.
 func (p *spec) checkRecords(ctx context.Context, r stackRecords) error {
-	if err := p.stack.checkUpper(r.upper.Record); err != nil {
+	if err := p.stack.checkUpper(ctx, r.upper); err != nil {
 		return mountError(r.upper.path, err)
 	}
 	layers := []recordedDir{r.upper, r.lower}
@@ -155,10 +155,13 @@ func (p *spec) checkRecords(ctx context.Context, r stackRecords) error {
 	return nil
 }
 
-func (s Stack) checkUpper(r record.Record) error {
+func (s Stack) checkUpper(ctx context.Context, r recordedDir) error {
+	if r.Shared && !s.ReadOnly {
+		if err := mountsys.CheckUnshared(ctx, r.name); err != nil {
+			return err
+		}
+	}
 	switch {
-	case r.Shared && !s.ReadOnly:
-		return mountsys.ErrShared
 	case len(r.UIDMap) == 0:
 		return nil
 	case s.FUSEProgram != "" && (len(s.UIDMap) > 0 || r.IDMappedLowers):

@@ -67,7 +67,6 @@ func TestRecordsThatRuleOutAMount(t *testing.T) {
 		"rules out Metacopy": {top, record.Record{Format: record.OverlayUser}, func(s *Stack) { s.Metacopy = true }},
 		"unfinished":         {top, record.Record{Format: record.Overlay, Unfinished: true}, nil},
 		"apply it again":     {upper, record.Record{Format: record.Overlay, Unfinished: true}, nil},
-		"shares its files":   {upper, record.Record{Format: record.Overlay, Shared: true}, nil},
 		"fuse-overlayfs has": {middle, record.Record{Format: record.Overlay, Own: record.FUSE}, nil},
 		"holds host ids for": {upper, record.Record{Format: record.Overlay, UIDMap: ids, GIDMap: ids}, func(s *Stack) { *s = mapped(*s) }},
 	} {
@@ -89,14 +88,24 @@ func TestRecordsThatRuleOutAMount(t *testing.T) {
 	}
 }
 
-func TestSharedDirectoryMountsReadOnly(t *testing.T) {
+func TestSharedFilesAreNeverWritten(t *testing.T) {
 	f := newFixture(t)
 	s := f.stack("l", 1)
 	shared := record.Record{Format: s.format(), Shared: true}
 	f.setRecord(s.Upper, shared)
+	f.write(f.mkdir("source")+"/file", "data")
+	assert.NilError(t, os.Link(f.dir+"/source/file", s.Upper+"/file"))
+	assert.ErrorContains(t, f.fail(s), "shares its files")
+
 	s.ReadOnly = true
 	f.mount(s)
+	f.unmount()
 	assert.DeepEqual(t, f.record(s.Upper), shared)
+
+	s.ReadOnly = false
+	assert.NilError(t, os.RemoveAll(f.dir+"/source"))
+	f.mount(s)
+	assert.Assert(t, !f.record(s.Upper).Shared)
 }
 
 func TestFeatureBindsOnlyLayersThatUsedIt(t *testing.T) {

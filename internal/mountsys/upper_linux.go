@@ -16,13 +16,24 @@ import (
 	"github.com/unionkit/unionkit/internal/record"
 )
 
-var (
-	errInUse = fmt.Errorf("another mount writes to it; unmount that, which may be detached or in another mount namespace: %w",
-		unix.EBUSY)
-	// ErrShared is the error for an upper whose files are also another directory's.
-	ErrShared = fmt.Errorf("it shares its files with the directory that it was made from, which a write would change; "+
-		"put it among Lowers, or set ReadOnly: %w", fs.ErrInvalid)
-)
+var errInUse = fmt.Errorf("another mount writes to it; unmount that, which may be detached or in another mount namespace: %w",
+	unix.EBUSY)
+
+// CheckUnshared refuses as a writable upper a directory whose record says that it shares
+// its files, unless their other names have gone since.
+func CheckUnshared(ctx context.Context, path string) error {
+	fd, err := OpenLayer(path)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	shared, err := dirfd.HasOutsideLinks(ctx, fd)
+	if shared {
+		return fmt.Errorf("it shares its files with another layer directory, which a write would change too; "+
+			"remove that one, mount a copy, or put this one among Lowers: %w", fs.ErrInvalid)
+	}
+	return err
+}
 
 // ReadRecord returns the record of the directory at a path of any length. One that
 // cannot be reached has none: the mount will say what is wrong with it.
@@ -110,7 +121,7 @@ func (u *Upper) Stamp(mount record.Record) error {
 	r.IDMappedLowers = r.IDMappedLowers || mount.IDMappedLowers
 	r.Own |= mount.Own
 	r.Below |= mount.Below
-	r.Mounted = true
+	r.Mounted, r.Shared = true, false // the caller has called CheckUnshared
 	if r.String() == u.Record.String() {
 		return nil
 	}
