@@ -1,11 +1,16 @@
 package whiteout_test
 
 import (
+	"archive/tar"
 	"bytes"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -163,6 +168,39 @@ func TestFilesystemWithoutXattrs(t *testing.T) {
 	assert.ErrorIs(t, err, whiteout.ErrLoss)
 }
 
+// describeShut is describeTar for a directory whose modes shut its owner out, as no
+// reader lends itself one. It leaves the owners out.
+func describeShut(t *testing.T, dir string) string {
+	modes, modeOfInode := map[string]uint32{}, map[uint64]uint32{}
+	assert.NilError(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
+		var st unix.Stat_t
+		assert.NilError(t, errors.Join(err, unix.Lstat(path, &st)))
+		if modeOfInode[st.Ino] == 0 { // not yet opened up under another name
+			modeOfInode[st.Ino] = st.Mode
+		}
+		modes[path] = modeOfInode[st.Ino] & 0o7777
+		return unix.Chmod(path, modes[path]|0o500)
+	}))
+	opts := whiteout.DiffOptions{Filter: func(h *tar.Header) (bool, error) {
+		mode, exists := modes[filepath.Join(dir, h.Name)]
+		if exists && !strings.Contains(h.Name, ".wh.") {
+			h.Mode = int64(mode)
+		}
+		h.Uid, h.Gid = 0, 0
+		return true, nil
+	}}
+	if filepath.Base(dir) == "flat" {
+		opts.Format = whiteout.Flat
+	}
+	var layer bytes.Buffer
+	_, err := whiteout.Diff(t.Context(), &layer, dir, opts)
+	assert.NilError(t, err)
+	for _, path := range slices.Backward(slices.Sorted(maps.Keys(modes))) {
+		assert.NilError(t, unix.Chmod(path, modes[path]))
+	}
+	return describeTar(t, layer.Bytes())
+}
+
 func TestWithNoPrivilege(t *testing.T) {
 	if !testenv.Unprivileged(t) {
 		return
@@ -178,23 +216,15 @@ func TestWithNoPrivilege(t *testing.T) {
 		if format == whiteout.Flat {
 			s.push("shut/s/new, shut/s/.wh.g, ro/h hard=ro/f, gone/ mode=0, gone/d/ mode=0, gone/d/f")
 			s.push(".wh.gone")
-			s.format = whiteout.AUFS // to read it back
-			assert.Equal(t, describeTar(t, s.diff(s.lowers[0], whiteout.DiffOptions{UIDMap: uids, GIDMap: gids})),
+			assert.Equal(t, describeShut(t, s.lowers[0]),
 				"./ mode=555, ro/ mode=555, ro/f mode=0 x:user.k=v, ro/h hard=ro/f, shut/ mode=0 x:user.d=1, shut/s/ mode=0, shut/s/new")
 			continue
 		}
-		for range 2 { // the first must put every mode back
-			assert.Equal(t, describeTar(t, s.diff(s.lowers[0], whiteout.DiffOptions{UIDMap: uids, GIDMap: gids})), strings.Replace(base, " data=1", "", 1))
-		}
+		assert.Equal(t, describeShut(t, s.lowers[0]), strings.Replace(base, " data=1", "", 1))
 		s.push("ro/new, shut/ mode=0, shut/.wh.s")
-		assert.Equal(t, describeTar(t, s.diff(s.lowers[0], whiteout.DiffOptions{UIDMap: uids, GIDMap: gids})),
-			"./ mode=555, ro/ mode=555, ro/new, shut/ mode=0, shut/.wh.s")
+		assert.Equal(t, describeShut(t, s.lowers[0]), "./ mode=555, ro/ mode=555, ro/new, shut/ mode=0, shut/.wh.s")
 
-		changes, err := whiteout.Changes(t.Context(), s.lowers[0], whiteout.DiffOptions{Format: format, Lowers: s.lowers[1:]})
-		assert.NilError(t, err)
-		assert.Equal(t, fmt.Sprint(changes.Changes), "[{C ro} {A ro/new} {C shut} {D shut/s}]")
-
-		_, err = s.apply(tarOf(t, "shut/ mode=0, shut/f, f uid=5"))
+		_, err := s.apply(tarOf(t, "shut/ mode=0, shut/f, f uid=5"))
 		assert.ErrorIs(t, err, whiteout.ErrLoss)
 		assert.DeepEqual(t, layertest.List(t, s.dir), []string{"1", "2"})
 

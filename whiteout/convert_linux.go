@@ -11,7 +11,7 @@ import (
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/pack"
 	"github.com/unionkit/unionkit/internal/unpack"
-	"github.com/unionkit/unionkit/internal/upper"
+	"github.com/unionkit/unionkit/internal/view"
 )
 
 func convert(ctx context.Context, dir, source string, opts ConvertOptions) error {
@@ -20,11 +20,11 @@ func convert(ctx context.Context, dir, source string, opts ConvertOptions) error
 		return err
 	}
 	from, to := opts.From.onDisk(), opts.To.onDisk()
-	walker, err := upper.Open(ctx, source, upper.Options{Format: from, FUSE: opts.FUSE, Limits: limits, LinkInto: to})
+	stack, err := view.Open(ctx, view.Options{Format: from, FUSE: opts.FUSE, Layers: []string{source}, Budget: &layer.Budget{Limits: limits}})
 	if err != nil {
 		return err
 	}
-	defer walker.Close()
+	defer stack.Close()
 	a, err := newApplication(ctx, dir, ApplyOptions{
 		Format: opts.To, Lowers: opts.Lowers, Base: opts.Base, GuessParents: true, ApplyRoot: true, Strict: true,
 		NoSync: opts.NoSync, SharedStore: opts.SharedStore, Limits: opts.Limits,
@@ -33,7 +33,7 @@ func convert(ctx context.Context, dir, source string, opts ConvertOptions) error
 		return err
 	}
 	_, err = unpack.Build(ctx, dir, a.sinkOpts, func(sink *unpack.Sink) error {
-		return walker.Walk(pack.HardLinks(pack.Limit(sink, limits), limits))
+		return pack.Share(ctx, stack, to, opts.Base, sink)
 	})
 	return err
 }

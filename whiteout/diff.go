@@ -18,14 +18,17 @@ const (
 	Zstd
 )
 
-// DiffOptions configure Diff, Changes, Export and Squash. Only Format must be set.
+// DiffOptions configure Diff, Changes, Export, Squash and SquashChanges. Format, FUSE and
+// the id maps are needed only for directories that have no record of them, as this
+// package and overlay.Stack.Mount leave one. Contradicting a record is an error.
 type DiffOptions struct {
 	Format Format
 
-	// Lowers are the layers that the directory was mounted over, topmost first,
+	// Lowers are all the layers that the directory was mounted over, topmost first,
 	// and DataLowers its data-only layers. They supply the data of metacopy files
 	// and the contents of renamed directories, which are ErrNeedsLowers without.
-	// With Flat, Lowers holds at most one: the whole tree to compare with.
+	// Whiteouts and markers that hide nothing in them are left out; without Lowers,
+	// all are kept. With Flat, Lowers holds at most one: the tree to compare with.
 	Lowers, DataLowers []string
 
 	// UIDMap and GIDMap shift host ids back. An empty one shifts nothing, and an
@@ -41,13 +44,15 @@ type DiffOptions struct {
 	FUSE bool
 
 	// Filter sees each entry with container ids and its clamped time, and each name
-	// of a hard-linked file as a file, so dropping one leaves the others whole. It
-	// does not see sockets. Diff calls it on another goroutine, and returns its panic
-	// as an error.
+	// of a hard-linked file as a file, so dropping one leaves the others whole. It can
+	// drop what would be an error: a mount point, which it sees without attributes, a
+	// file called .wh.x, or one that cannot be read or whose owner cannot be mapped.
+	// Diff does not show it sockets. Diff calls it on another goroutine, and returns
+	// its panic as an error.
 	Filter Filter
-	// SkipUnchanged leaves out what changes nothing in Lowers: copy-ups that were
-	// never written, and whiteouts and markers that hide nothing. With no Lowers, the
-	// layer is taken for a base layer.
+	// SkipUnchanged leaves out the copy-ups that were never changed, by comparing them
+	// with Lowers, contents included. With no Lowers, the layer is taken for a base
+	// layer, unless it is recorded as lying on others.
 	SkipUnchanged bool
 
 	Compression Compression
@@ -82,8 +87,8 @@ type DiffResult struct {
 	BlobDigest string
 	BlobSize   int64
 
-	// Sockets were left out, since a tar cannot hold them. One that replaced a
-	// lower file leaves a whiteout, but only if Lowers is given.
+	// Sockets were left out, since a tar cannot hold them. One that may have
+	// replaced a lower file leaves a whiteout.
 	Sockets []string
 }
 
@@ -95,14 +100,14 @@ type DiffResult struct {
 // Files with equal attributes are compared byte for byte.
 //
 // Unmount the directory, or pause what writes to it, first: a change that Diff
-// notices is ErrChanged. A mount inside it is EBUSY. An ordinary user's Diff briefly
-// changes the mode of files that deny their owner access, so it must not overlap
-// another reader of upper. After an error, discard what was written.
+// notices is ErrChanged. A mount inside it is EBUSY. Reading changes nothing, so a file
+// whose mode denies an ordinary user access is EACCES; root of a user namespace can
+// read it. After an error, discard what was written.
 //
 // Diff calls w on the caller's goroutine, and waits for a Write that blocks even
 // if ctx ends.
 func Diff(ctx context.Context, w io.Writer, upper string, opts DiffOptions) (DiffResult, error) {
-	result, err := diff(ctx, w, upper, opts)
+	result, err := writeLayer(ctx, w, []string{upper}, opts, false)
 	if err != nil {
 		return DiffResult{}, pkgerrors.Wrapf(err, "diff %s", upper)
 	}
@@ -141,10 +146,14 @@ type ChangesResult struct {
 	Size    int64 // as in DiffResult
 }
 
-// Changes lists what Diff would write, and the sockets, reading file data only
-// for SkipUnchanged and Flat. It tells Modified from Added by looking in Lowers.
+// Changes lists what Diff would write, reading file data only for SkipUnchanged and
+// Flat. It also lists what no tar can hold: sockets, and files called .wh.x. The
+// directory may be that of a running container; a file that vanishes is left out.
+//
+// It tells Modified from Added by looking in Lowers. Where that takes layers which the
+// records name and the caller has left out, the error is ErrNeedsLowers.
 func Changes(ctx context.Context, upper string, opts DiffOptions) (ChangesResult, error) {
-	result, err := changes(ctx, upper, opts)
+	result, err := listChanges(ctx, []string{upper}, opts)
 	if err != nil {
 		return ChangesResult{}, pkgerrors.Wrapf(err, "list changes in %s", upper)
 	}

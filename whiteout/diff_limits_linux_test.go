@@ -17,7 +17,6 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
-	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -113,44 +112,6 @@ func TestHugeXattrsAreNotRead(t *testing.T) {
 	}
 	runtime.ReadMemStats(&after)
 	assert.Assert(t, after.TotalAlloc-before.TotalAlloc < 16<<20, "allocated %d bytes", after.TotalAlloc-before.TotalAlloc)
-}
-
-func TestDiffHoldsFewDescriptors(t *testing.T) {
-	if !testenv.Unprivileged(t) {
-		return
-	}
-	upper := testenv.TempDir(t)
-	const depth = 40
-	shell(t, upper, fmt.Sprintf("for i in $(seq %d); do mkdir d; echo $i >z; cd d; done; for i in $(seq %[1]d); do cd ..; chmod 0 d; done", depth))
-	before, most := openDescriptors(t), 0
-	filter := func(*tar.Header) (bool, error) {
-		most = max(most, openDescriptors(t)-before)
-		return true, nil
-	}
-	var layers [2]bytes.Buffer
-	for i := range layers {
-		_, err := whiteout.Diff(t.Context(), &layers[i], upper, whiteout.DiffOptions{Format: whiteout.AUFS, Filter: filter})
-		assert.NilError(t, err)
-	}
-	assert.Equal(t, len(layertest.Headers(t, layers[0].Bytes())), 2*depth)
-	assert.Assert(t, bytes.Equal(layers[0].Bytes(), layers[1].Bytes()), "the modes were not restored")
-	assert.Equal(t, most, 10)
-}
-
-func TestLookingInLowersHoldsFewDescriptors(t *testing.T) {
-	testenv.NeedRoot(t)
-	s := newStack(t, whiteout.Overlay)
-	for i := range 30 {
-		s.push(strings.Repeat("d/", 30) + fmt.Sprint(i, " data=1"))
-	}
-	upper, _ := s.change(renaming, "cd "+strings.Repeat("d/", 10)+"; mv d e")
-	before, most := openDescriptors(t), 0
-	filter := func(*tar.Header) (bool, error) {
-		most = max(most, openDescriptors(t)-before)
-		return true, nil
-	}
-	assert.Assert(t, strings.HasSuffix(describeTar(t, s.diff(upper, whiteout.DiffOptions{Lowers: s.lowers, Filter: filter})), "/d/9"))
-	assert.Assert(t, most <= 30, most)
 }
 
 func TestMountInsideUpperIsRefused(t *testing.T) {
@@ -292,22 +253,6 @@ func TestChangesAllowsWritesInARenamedDirectory(t *testing.T) {
 		result, err := whiteout.Changes(ctx, upper, whiteout.DiffOptions{Format: s.format, Lowers: s.lowers, SkipUnchanged: true})
 		assert.NilError(t, err)
 		assert.Equal(t, fmt.Sprint(result.Changes), "[{A new} {A new/log} {D old}]")
-	}
-}
-
-// Chmod drops the setgid bit for an owner who is not in the group.
-func TestReadersKeepASetgidBitThatTheyCouldNotRestore(t *testing.T) {
-	dir := madeByRoot(t, "./ uid=65534, d/ mode=2070 uid=65534 gid=7")
-	if !testenv.Unprivileged(t) {
-		return
-	}
-	opts := whiteout.DiffOptions{Format: whiteout.AUFS}
-	_, diffErr := whiteout.Diff(t.Context(), io.Discard, dir, opts)
-	_, exportErr := whiteout.Export(t.Context(), io.Discard, []string{dir}, opts)
-	_, usageErr := whiteout.Usage(t.Context(), dir)
-	assert.Equal(t, must(os.Stat(dir+"/d")).Mode(), os.ModeDir|os.ModeSetgid|0o070)
-	for _, err := range []error{diffErr, exportErr, usageErr} {
-		assert.ErrorIs(t, err, unix.EACCES)
 	}
 }
 

@@ -160,7 +160,7 @@ func TestDiffReadsEverySpelling(t *testing.T) {
 	assert.NilError(t, unix.Setxattr(s.lowers[0]+"/d/full", "user.a=b%20", []byte("v"), 0))
 	s.format = whiteout.OverlayUser
 	layer := s.diff(s.lowers[0], whiteout.DiffOptions{})
-	assert.Equal(t, describeTar(t, layer), "d/, d/.wh.w, d/-a x:user.overlay.k=v, d/full")
+	assert.Equal(t, describeTar(t, layer), "d/, d/-a x:user.overlay.k=v, d/full, d/.wh.w")
 	other := s.sibling(whiteout.Flat)
 	_, err := other.apply(layer)
 	assert.NilError(t, err)
@@ -312,7 +312,7 @@ func TestDiffShiftsWhatLowersHoldOnlyIfTheyAreShifted(t *testing.T) {
 		upper.opts.UIDMap = ids
 		upper.push("new/ x:trusted.overlay.redirect=old")
 		layer := s.diff(upper.lowers[0], whiteout.DiffOptions{Lowers: s.lowers, UIDMap: ids, IDMappedLowers: idMapped})
-		assert.Equal(t, describeTar(t, layer), "new/, new/.wh..wh..opq, new/f uid=1500 gid=0")
+		assert.Equal(t, describeTar(t, layer), "new/, new/f uid=1500 gid=0")
 	}
 }
 

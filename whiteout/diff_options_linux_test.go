@@ -176,9 +176,9 @@ func TestOtherNamesOfRenamedFilesFollowTheirParents(t *testing.T) {
 	s.push("old/f, old/g, a/ mode=700, a/f hard=old/f, a/g hard=old/g, a/other, b/f hard=old/f")
 	const renamed = "new/, new/f, new/g, "
 	for _, c := range []struct{ script, drop, want string }{
-		{": >>a/other", "", renamed + "a/ mode=700, a/f hard=new/f, b/, b/f hard=new/f, a/g hard=new/g"},
-		{"touch a/other", "", "a/ mode=700, a/other, " + renamed + "a/f hard=new/f, b/, b/f hard=new/f, a/g hard=new/g"},
-		{":", "a/f", renamed + "b/, b/f hard=new/f, a/ mode=700, a/g hard=new/g"},
+		{": >>a/other", "", renamed + "a/ mode=700, a/f hard=new/f, a/g hard=new/g, b/, b/f hard=new/f"},
+		{"touch a/other", "", "a/ mode=700, a/other, " + renamed + "a/f hard=new/f, a/g hard=new/g, b/, b/f hard=new/f"},
+		{":", "a/f", renamed + "a/ mode=700, a/g hard=new/g, b/, b/f hard=new/f"},
 		{": >>a/other", "a/", renamed + "b/, b/f hard=new/f"},
 	} {
 		upper, _ := s.change(renaming+",index=off", "mv old new; "+c.script)

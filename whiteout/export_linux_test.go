@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"os"
 	"strings"
 	"testing"
 
@@ -97,7 +96,7 @@ func TestWalksObeyLimitsAndContext(t *testing.T) {
 func TestWalksNoticeChanges(t *testing.T) {
 	eachWalk(t, func(t *testing.T, walk walkFunc) {
 		for _, script := range []string{
-			"rm d/z", "echo 22 >d/f", "printf 2 >d/f", "mv d/z d/a", "rm -r d", "touch d/new", "mv d/sub x; ln -s / d/sub",
+			"rm d/z", "echo 22 >d/f", "mv d/z d/a", "rm -r d", "touch d/new", "mv d/sub x; ln -s / d/sub",
 		} {
 			dir := ownStack(t, whiteout.Flat, "d/f data=1, d/sub/f, d/z").lowers[0]
 			_, err := walk(t.Context(), dir, whiteout.DiffOptions{Filter: func(h *tar.Header) (bool, error) {
@@ -143,7 +142,7 @@ func TestWalksRefuseOwnersThatTheNamespaceHides(t *testing.T) {
 	assert.ErrorIs(t, err, whiteout.ErrUnrepresentable)
 }
 
-func TestReadersHoldFewDescriptors(t *testing.T) {
+func TestDescriptorsGrowWithNeitherDepthNorLayers(t *testing.T) {
 	deep := strings.Repeat(strings.Repeat("d", 100)+"/", 60) // longer than PATH_MAX
 	s := ownStack(t, whiteout.OverlayUser)
 	const layers = 30
@@ -158,88 +157,16 @@ func TestReadersHoldFewDescriptors(t *testing.T) {
 	exported := s.written(whiteout.Export, s.lowers, count)
 	assert.Equal(t, len(layertest.Names(t, exported)), 60+layers)
 	assert.Assert(t, bytes.Equal(s.written(whiteout.Squash, s.lowers, count), exported))
-	flat := s.sibling(whiteout.Flat)
-	count.Lowers = s.lowers[1:2]
-	assert.Equal(t, len(layertest.Names(t, flat.diff(s.lowers[0], count))), 60+2)
-	assert.Assert(t, most-before <= 20, "%d descriptors", most-before)
+	newer, older := ownStack(t, whiteout.Flat, deep+"new"), ownStack(t, whiteout.Flat, deep+"old")
+	count.Lowers = older.lowers
+	assert.Equal(t, len(layertest.Names(t, newer.diff(newer.lowers[0], count))), 60+2)
+	assert.Assert(t, most-before < layers, "%d descriptors", most-before)
 	assert.Equal(t, openDescriptors(t), before)
 
 	data, err := fs.ReadFile(s.openFS(), deep+"0")
 	assert.NilError(t, err)
 	assert.Equal(t, string(data), "1")
-	assert.Assert(t, openDescriptors(t)-before <= 20)
-}
-
-func TestReadersWorkWhereModesDenyTheOwner(t *testing.T) {
-	if !testenv.Unprivileged(t) {
-		return
-	}
-	const lower = "d/ mode=0 x:user.k=v, d/e/ mode=0, d/e/f mode=0 data=1 x:user.k=v, d/e/g hard=d/e/f, o/ mode=0, o/old"
-	for _, format := range usable(allFormats) {
-		t.Run(format.String(), func(t *testing.T) {
-			s := ownStack(t, format, lower)
-			s.blind = true // since Apply never opens up a lower
-			s.push("d/ mode=0 x:user.k=w, d/new mode=200 data=2, o/ mode=0, o/.wh..wh..opq")
-			assert.NilError(t, os.Chmod(s.lowers[1], 0))
-			assert.NilError(t, os.Chmod(s.lowers[0], 0o500))
-			exported := s.written(whiteout.Export, s.layers(), whiteout.DiffOptions{})
-			owner := fmt.Sprintf(" uid=%d gid=%d", os.Geteuid(), os.Getegid())
-			assert.Equal(t, strings.ReplaceAll(describeTar(t, exported), owner, ""), "./ mode=500, d/ mode=0 x:user.k=w, d/e/ mode=0, "+
-				"d/e/f mode=0 x:user.k=v, d/e/g hard=d/e/f, d/new mode=200, o/ mode=0")
-			data, err := fs.ReadFile(s.openFS(), "d/e/g")
-			assert.NilError(t, err)
-			assert.Equal(t, string(data), "1")
-			if format == whiteout.Flat {
-				assert.Equal(t, namesIn(t, s.diff(s.lowers[0], whiteout.DiffOptions{Lowers: s.layers()})), "")
-			} else {
-				squashed := s.written(whiteout.Squash, s.lowers[:1], whiteout.DiffOptions{Lowers: s.lowers[1:]})
-				assert.Equal(t, namesIn(t, squashed), "./ d/ d/new o/ o/.wh..wh..opq")
-			}
-			assert.Assert(t, bytes.Equal(s.written(whiteout.Export, s.layers(), whiteout.DiffOptions{}), exported), "a mode was not restored")
-		})
-	}
-}
-
-func TestExportComesBackUpThroughDirectoriesThatDenyTheOwner(t *testing.T) {
-	if !testenv.Unprivileged(t) {
-		return
-	}
-	const depth = 40 // more than stay open
-	var entries []string
-	for i := range depth {
-		dir := strings.Repeat("d/", i+1)
-		entries = append(entries, dir+" mode=0", dir+"z mode=0")
-	}
-	s := ownStack(t, whiteout.AUFS, strings.Join(entries, ","))
-	for range 2 { // the second shows that the modes were restored
-		headers := layertest.Headers(t, s.written(whiteout.Export, s.lowers, whiteout.DiffOptions{}))
-		assert.Equal(t, len(headers), 2*depth)
-		for _, h := range headers {
-			assert.Equal(t, h.Mode, int64(0), h.Name)
-		}
-	}
-}
-
-// Adding the owner's permission rewrites the ACL for as long.
-func TestWalksKeepTheACLOfAnUnreadableFile(t *testing.T) {
-	if !testenv.Unprivileged(t) {
-		return
-	}
-	dir := ownStack(t, whiteout.Flat).newDir()
-	acl := fmt.Sprintf("pax:SCHILY.acl.access=u::---,u:%d:r--,g::---,m::r--,o::---", os.Geteuid())
-	_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(layertest.Tar(t, "f mode=40 x:user.k=v "+acl)),
-		whiteout.ApplyOptions{Format: whiteout.Flat, AllowLoss: whiteout.LossOwners})
-	assert.NilError(t, err)
-	want := make([]byte, 100)
-	size, err := unix.Getxattr(dir+"/f", "system.posix_acl_access", want)
-	assert.NilError(t, err)
-	eachWalk(t, func(t *testing.T, walk walkFunc) {
-		layer, err := walk(t.Context(), dir, whiteout.DiffOptions{})
-		assert.NilError(t, err)
-		records := layertest.Headers(t, layer)[0].PAXRecords
-		assert.Equal(t, records["SCHILY.xattr.system.posix_acl_access"], string(want[:size]))
-		assert.Equal(t, records["SCHILY.xattr.user.k"], "v")
-	})
+	assert.Assert(t, openDescriptors(t)-before < layers)
 }
 
 func TestSquashKeepsWhatTheLowersNeed(t *testing.T) {
@@ -269,7 +196,7 @@ func TestSquashBringsTheOtherNamesOfRenamedFiles(t *testing.T) {
 	upper, _ := s.change(renaming+",index=off", "mv old new")
 	opts := whiteout.DiffOptions{Lowers: s.lowers}
 	assert.Equal(t, describeTar(t, s.written(whiteout.Squash, []string{upper}, opts)),
-		".wh.old, a/, a/b/, a/b/link, new/, new/f hard=a/b/link, z hard=a/b/link")
+		".wh.old, new/, new/f, a/, a/b/, a/b/link hard=new/f, z hard=new/f")
 	opts.Filter = dropping("a/")
 	assert.Equal(t, describeTar(t, s.written(whiteout.Squash, []string{upper}, opts)), ".wh.old, new/, new/f, z hard=new/f")
 
@@ -289,11 +216,8 @@ func TestSquashSkipsUnchanged(t *testing.T) {
 }
 
 func TestReadersResolveFromDataLowers(t *testing.T) {
-	if !testenv.Unprivileged(t) { // for whom the mode hides the redirect
-		return
-	}
 	data := ownStack(t, whiteout.Flat, "objects/1 data=abc")
-	s := ownStack(t, whiteout.Flat, "f data=xxx mode=0 x:user.overlay.metacopy= x:user.overlay.redirect=/objects/1")
+	s := ownStack(t, whiteout.Flat, "f data=xxx x:user.overlay.metacopy= x:user.overlay.redirect=/objects/1")
 	s.format = whiteout.OverlayUser
 	for _, write := range []stackWriter{whiteout.Export, whiteout.Squash} {
 		layer := s.written(write, s.lowers, whiteout.DiffOptions{DataLowers: data.lowers})

@@ -53,7 +53,7 @@ func TestDroppedDirectoryTakesTheOtherNamesOfRenamedFiles(t *testing.T) {
 	s.push("old/f data=1, old/sub/g hard=old/f, lower/deep/g hard=old/f, touched/g hard=old/f, kept/g hard=old/f")
 	upper, _ := s.change(",redirect_dir=on,index=off", "mv old new; touch touched/x")
 	opts := whiteout.DiffOptions{Format: s.format, Lowers: s.lowers, Filter: dropping("new/sub/", "lower/", "touched/")}
-	assert.Equal(t, namesIn(t, s.diff(upper, opts)), ".wh.old new/ new/.wh..wh..opq new/f kept/ kept/g")
+	assert.Equal(t, namesIn(t, s.diff(upper, opts)), ".wh.old new/ new/f kept/ kept/g")
 }
 
 func TestSquashPassesOverAMountInADroppedDirectory(t *testing.T) {

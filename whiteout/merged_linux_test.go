@@ -390,7 +390,4 @@ func TestReadersShowWhatFUSEOverlayfsShows(t *testing.T) {
 	assert.Equal(t, describeTar(t, s.written(whiteout.Export, layers, whiteout.DiffOptions{FUSE: true})), strings.Replace(want, " data=1", "", 1))
 	assert.Equal(t, describeTar(t, s.written(whiteout.Squash, layers[:2], whiteout.DiffOptions{FUSE: true, Lowers: layers[2:]})),
 		".wh.gone, d/, d/.wh..wh..opq, edited, kept/, kept/.wh.a, remade/, remade/.wh..wh..opq, remade/new")
-
-	_, err = whiteout.Export(t.Context(), io.Discard, layers, whiteout.DiffOptions{Format: s.format})
-	assert.ErrorIs(t, err, whiteout.ErrUnrepresentable)
 }

@@ -16,8 +16,8 @@ import (
 // whole tar. The recipe need not be trusted, since Reassemble reads only regular
 // files inside dir.
 //
-// For an ordinary user, Reassemble briefly adds the owner's permission to a file or
-// directory whose mode denies it. It waits for a blocked Read or Write.
+// A file whose mode denies an ordinary user access is EACCES, as in [Diff]. Reassemble
+// waits for a blocked Read or Write.
 func Reassemble(ctx context.Context, w io.Writer, dir string, recipe io.Reader) error {
 	return pkgerrors.Wrapf(reassemble(ctx, w, dir, recipe), "reassemble layer from %s", dir)
 }

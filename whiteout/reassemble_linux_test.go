@@ -134,8 +134,12 @@ func TestReassembleWithNoPrivilege(t *testing.T) {
 	}
 	s := newStack(t, whiteout.AUFS)
 	s.opts.AllowLoss = anyLoss
-	_, err := s.applyAndReassemble(tarOf(t, "d/ mode=0, d/s/ mode=0, d/s/f mode=0 data=1, a mode=0 data=2, b hard=a, a data=3"))
-	assert.NilError(t, err)
+	var recipe bytes.Buffer
+	s.opts.Recipe = &recipe
+	s.push("d/ mode=0, d/s/ mode=0, d/s/f mode=0 data=1, a mode=0 data=2, b hard=a, a data=3")
+	err := whiteout.Reassemble(t.Context(), io.Discard, s.lowers[0], &recipe)
+	assert.ErrorIs(t, err, fs.ErrPermission)
+	assert.ErrorContains(t, err, "unshare -r")
 	for _, name := range []string{"/d", "/b"} {
 		info, err := os.Stat(s.lowers[0] + name)
 		assert.NilError(t, err)

@@ -12,11 +12,10 @@ import (
 // whiteouts. The layers are topmost first, and opts.Lowers, if any, lie beneath
 // them. A Flat stack is one directory.
 //
-// It neither mounts nor copies, and hard links stay links. A mount inside a layer
-// is EBUSY. What Diff says of the root, of sockets and of ordinary users holds here
-// too, for every layer.
+// It neither mounts nor copies, and hard links stay links. What Diff says of the root,
+// of sockets, of mounts and of ordinary users holds here too, for every layer.
 func Export(ctx context.Context, w io.Writer, layers []string, opts DiffOptions) (DiffResult, error) {
-	result, err := export(ctx, w, layers, opts)
+	result, err := writeLayer(ctx, w, layers, opts, true)
 	if err != nil {
 		return DiffResult{}, pkgerrors.Wrap(err, "export")
 	}
@@ -28,14 +27,31 @@ func Export(ctx context.Context, w io.Writer, layers []string, opts DiffOptions)
 // there. Without Lowers it keeps all that could, and a renamed directory that may
 // continue below is ErrNeedsLowers. Otherwise it is like Export.
 func Squash(ctx context.Context, w io.Writer, layers []string, opts DiffOptions) (DiffResult, error) {
-	result, err := squash(ctx, w, layers, opts)
+	if opts.Format == Flat {
+		return DiffResult{}, pkgerrors.Wrap(opts.Format.checkLayered(), "squash")
+	}
+	result, err := writeLayer(ctx, w, layers, opts, false)
 	if err != nil {
 		return DiffResult{}, pkgerrors.Wrap(err, "squash")
 	}
 	return result, nil
 }
 
-// StackOptions configure OpenStack. Only Format must be set.
+// SquashChanges is to Squash as Changes is to Diff: it lists the effect of several
+// layers on opts.Lowers.
+func SquashChanges(ctx context.Context, layers []string, opts DiffOptions) (ChangesResult, error) {
+	if opts.Format == Flat {
+		return ChangesResult{}, pkgerrors.Wrap(opts.Format.checkLayered(), "list changes")
+	}
+	result, err := listChanges(ctx, layers, opts)
+	if err != nil {
+		return ChangesResult{}, pkgerrors.Wrap(err, "list changes")
+	}
+	return result, nil
+}
+
+// StackOptions configure OpenStack. Format and FUSE are needed only for layers without
+// a record, as in DiffOptions.
 type StackOptions struct {
 	Format Format
 	// FUSE shows the layers as fuse-overlayfs would, which obeys .wh. files too.
@@ -66,10 +82,8 @@ type openedStack interface {
 }
 
 // OpenStack opens layer directories, topmost first, for reading without a mount.
-// A Flat stack is one directory. The layers must not change until Close.
-//
-// Where a file denies its owner access, an ordinary user's StackFS briefly changes
-// its mode, so it must not overlap another reader of that layer.
+// A Flat stack is one directory. The layers must not be written to until Close. Once
+// one has been moved or removed, what depends on it is ErrChanged.
 func OpenStack(layers []string, opts StackOptions) (*StackFS, error) {
 	stack, err := openStack(layers, opts)
 	if err != nil {

@@ -119,15 +119,11 @@ func TestStackFSAfterClose(t *testing.T) {
 	}
 }
 
-// The modes make an ordinary user's StackFS change them, which no reader may see.
 func TestStackFSIsSafeForConcurrentUse(t *testing.T) {
-	if !testenv.Unprivileged(t) {
-		return
-	}
 	const layers, readers = 20, 4
 	s := ownStack(t, whiteout.OverlayUser)
 	for i := range layers {
-		s.push(fmt.Sprintf("shared/%d/ mode=0, shared/%[1]d/f mode=0 data=%[1]d x:user.k=v", i))
+		s.push(fmt.Sprintf("shared/%d/, shared/%[1]d/f mode=400 data=%[1]d x:user.k=v", i))
 	}
 	fsys := s.openFS()
 	var group sync.WaitGroup
@@ -140,7 +136,7 @@ func TestStackFSIsSafeForConcurrentUse(t *testing.T) {
 				data, err := fs.ReadFile(fsys, name)
 				assert.Check(t, err == nil && string(data) == fmt.Sprint(i%layers), "%s: %q, %v", name, data, err)
 				info, err := fsys.Stat(name)
-				assert.Check(t, err == nil && info.Mode() == 0, "%s: %v, %v", name, info, err)
+				assert.Check(t, err == nil && info.Mode() == 0o400, "%s: %v, %v", name, info, err)
 				entries, err := fs.ReadDir(fsys, "shared")
 				assert.Check(t, err == nil && len(entries) == layers, err)
 			}

@@ -68,7 +68,8 @@ func TestStoredLayers(t *testing.T) {
 			restore(t, dir, readStored(t, s.format.String()+"-"+name))
 			layer, err := os.ReadFile(storedDir + name + ".tar")
 			assert.NilError(t, err)
-			assert.DeepEqual(t, s.diff(dir, whiteout.DiffOptions{Lowers: s.lowers}), layer)
+			// With Lowers, the whiteout that hides nothing would be left out.
+			assert.DeepEqual(t, s.diff(dir, whiteout.DiffOptions{}), layer)
 			s.lowers = append([]string{dir}, s.lowers...)
 			_, err = fromTars.apply(layer)
 			assert.NilError(t, err)

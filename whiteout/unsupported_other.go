@@ -14,23 +14,15 @@ func apply(context.Context, string, io.Reader, ApplyOptions) (ApplyResult, error
 
 func reassemble(context.Context, io.Writer, string, io.Reader) error { return errors.ErrUnsupported }
 
-func diff(context.Context, io.Writer, string, DiffOptions) (DiffResult, error) {
+func writeLayer(context.Context, io.Writer, []string, DiffOptions, bool) (DiffResult, error) {
 	return DiffResult{}, errors.ErrUnsupported
 }
 
-func changes(context.Context, string, DiffOptions) (ChangesResult, error) {
+func listChanges(context.Context, []string, DiffOptions) (ChangesResult, error) {
 	return ChangesResult{}, errors.ErrUnsupported
 }
 
 func convert(context.Context, string, string, ConvertOptions) error { return errors.ErrUnsupported }
-
-func export(context.Context, io.Writer, []string, DiffOptions) (DiffResult, error) {
-	return DiffResult{}, errors.ErrUnsupported
-}
-
-func squash(context.Context, io.Writer, []string, DiffOptions) (DiffResult, error) {
-	return DiffResult{}, errors.ErrUnsupported
-}
 
 func openStack([]string, StackOptions) (openedStack, error) { return nil, errors.ErrUnsupported }
 

@@ -67,3 +67,18 @@ func OpenQuietly(dir int, name string, flags int) (int, error) {
 	}
 	return fd, err
 }
+
+// OpenWithinMount is OpenQuietly, but fails with EXDEV on a mount point before it has
+// opened anything. It needs Linux 5.6.
+func OpenWithinMount(dir int, name string) (int, error) {
+	how := unix.OpenHow{
+		Flags:   unix.O_RDONLY | unix.O_NONBLOCK | unix.O_NOCTTY | unix.O_NOFOLLOW | unix.O_CLOEXEC | unix.O_LARGEFILE | unix.O_NOATIME,
+		Resolve: unix.RESOLVE_NO_XDEV,
+	}
+	fd, err := unix.Openat2(dir, name, &how)
+	if errors.Is(err, unix.EPERM) {
+		how.Flags &^= unix.O_NOATIME
+		return unix.Openat2(dir, name, &how)
+	}
+	return fd, err
+}

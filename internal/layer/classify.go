@@ -1,7 +1,6 @@
 package layer
 
 import (
-	"cmp"
 	"fmt"
 	"io/fs"
 	"strings"
@@ -12,9 +11,10 @@ type Info struct {
 	// Entry has no Path, and its Xattrs are the file's own, unescaped. Its Kind is
 	// Whiteout if the inode is one of overlay's whiteouts, under whatever name.
 	Entry
-	Private  PrivateXattrs
-	Identity Inode
-	Links    uint64
+	Private    PrivateXattrs
+	Identity   Inode
+	Links      uint64
+	ChangeTime int64 // in nanoseconds since 1970
 	// OwnerErr is set if the owner, the group or an id in an ACL is a stand-in for
 	// one that the caller's user namespace cannot show. It must not be copied.
 	OwnerErr error
@@ -43,23 +43,6 @@ func (i *Info) XattrErr() error {
 		}
 	}
 	return nil
-}
-
-// EntryAt returns an entry for the inode at path. The caller sets Disk.FD, Dir and Name.
-func (i *Info) EntryAt(path string) *Entry { return i.EntryIn(new(EntryBuffer), path) }
-
-// EntryBuffer is the memory of an entry with its Disk.
-type EntryBuffer struct {
-	entry Entry
-	disk  Disk
-}
-
-// EntryIn is EntryAt without the allocation.
-func (i *Info) EntryIn(b *EntryBuffer, path string) *Entry {
-	b.disk = Disk{Inode: i.Identity, Links: i.Links, FD: -1, Err: cmp.Or(i.XattrErr(), i.OwnerErr)}
-	b.entry = i.Entry
-	b.entry.Path, b.entry.Disk = path, &b.disk
-	return &b.entry
 }
 
 // DecodeXattrs completes an Info that has its type, size and device numbers with what
@@ -94,9 +77,9 @@ func WhiteoutFile(name string) string { return TarName(Whiteout, name) }
 // DeletedBy is the reverse of WhiteoutFile. It returns any other name as it is.
 func DeletedBy(file string) string { return strings.TrimPrefix(file, WhiteoutPrefix) }
 
-// CheckUnreserved refuses the name of a file that no layer can hold.
-func CheckUnreserved(name string) error {
-	if IsReserved(name) {
+// CheckUnreserved refuses a clean path that no tar can hold.
+func CheckUnreserved(path string) error {
+	if IsReserved(path) || strings.Contains(path, "/"+WhiteoutPrefix) {
 		return ErrReservedName
 	}
 	return nil

@@ -39,7 +39,7 @@ type Attrs struct {
 type Extent struct{ Offset, Length int64 }
 
 // Entry is one entry of a layer. A sink may change it, but must copy what it
-// keeps after Add has returned. Only a directory's Disk stays valid.
+// keeps after Add has returned.
 type Entry struct {
 	Kind Kind
 	// Path is clean and relative to the root, which is "". For a whiteout it is the
@@ -69,6 +69,8 @@ type Entry struct {
 type Inode struct {
 	Layer    int
 	Dev, Ino uint64
+	// Twin tells apart the files to which a filesystem has given one number.
+	Twin int
 }
 
 // Disk describes the inode behind an entry that was read from a directory. Such a
@@ -77,8 +79,8 @@ type Inode struct {
 type Disk struct {
 	Inode Inode
 	Links uint64
-	// Variant tells apart the names of an inode that a filter has edited in different
-	// ways. They cannot stay one inode.
+	// Variant tells apart the names of an inode that has changed between them, or that
+	// a filter has edited in different ways. They cannot stay one inode.
 	Variant string
 	// FD is a regular file's contents, open for reading.
 	FD int
@@ -89,8 +91,6 @@ type Disk struct {
 	// Unchanged says that the lower layers show the same already. The entry is
 	// there as a parent of what follows, or to keep hard links together.
 	Unchanged bool
-	// Withheld is set on such a directory until something in it has been written.
-	Withheld bool
 	// Err says why the entry cannot be stored. It is reported only after the
 	// caller's filter, which may drop the entry.
 	Err error

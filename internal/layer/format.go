@@ -118,6 +118,8 @@ type PrivateXattrs struct {
 	Kernel, FUSE bool
 	// FUSEOpaque is the opaque xattr of fuse-overlayfs, which the kernel ignores.
 	FUSEOpaque bool
+	// FUSEOrigin is the path from which fuse-overlayfs copied the file up.
+	FUSEOrigin string
 }
 
 // SplitXattrs separates stored xattrs into the file's own, unescaped, and the

@@ -14,7 +14,9 @@ package layer
 // not. So these rules hold only for a directory known to be fuse-overlayfs's.
 
 import (
+	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -35,6 +37,8 @@ func (p *PrivateXattrs) addFUSE(x Xattr) bool {
 	p.Any, p.FUSE = true, true
 	if x.Name == fuseOpaqueXattr {
 		p.FUSEOpaque = saysOpaque(x)
+	} else {
+		p.FUSEOrigin = x.Value
 	}
 	return true
 }
@@ -62,16 +66,39 @@ func IsFUSEFile(info *Info) bool {
 	return info.Type == TypeFile && info.Size == 0 && info.Mode == fuseFileMode
 }
 
-// ClassifyFUSE is Format.Classify for a directory that fuse-overlayfs wrote.
-func ClassifyFUSE(name string, info *Info) (kind Kind, subject string, err error) {
-	isDevice := Overlay.IsDeviceWhiteout(&info.Entry)
-	switch {
-	case isDevice && IsReserved(name):
-		return Bookkeeping, name, nil // it hides a lower layer's marker file
-	case isDevice:
-		return Whiteout, name, nil
+// DropFUSEXattrs takes fuse-overlayfs's own xattrs out of a file's.
+func DropFUSEXattrs(info *Info) { info.Xattrs = slices.DeleteFunc(info.Xattrs, info.Private.addFUSE) }
+
+// StatXattr returns the xattr in which a layer's files keep their owners and modes, as
+// under podman's force_mask, or "". fuse-overlayfs goes by the xattrs of the layer's root.
+func StatXattr(rootXattrs []string) string {
+	for _, name := range []string{"security.fuseoverlayfs.override_stat", "user.containers.override_stat", "user.fuseoverlayfs.override_stat"} {
+		if slices.Contains(rootXattrs, name) {
+			return name
+		}
 	}
-	return AUFS.Classify(name, info)
+	return ""
+}
+
+// Unmask replaces a file's owner and mode with those in that xattr, if it has it. The
+// value is UID:GID:MODE, to which later versions add the type.
+func Unmask(info *Info, statXattr string) (masked bool, err error) {
+	index := slices.IndexFunc(info.Xattrs, func(x Xattr) bool { return x.Name == statXattr })
+	if index < 0 || info.Xattrs[index].Err != nil {
+		return false, nil
+	}
+	value := info.Xattrs[index].Value
+	fields := append(strings.Split(value, ":"), "", "", "")
+	uid, uidErr := strconv.ParseUint(fields[0], 10, 32)
+	gid, gidErr := strconv.ParseUint(fields[1], 10, 32)
+	mode, modeErr := strconv.ParseUint(fields[2], 8, 32)
+	sameType := fields[3] == "" || fields[3] == "file" && info.Type == TypeFile || fields[3] == "dir" && info.IsDir()
+	if uidErr != nil || gidErr != nil || modeErr != nil || !sameType {
+		return false, Unrepresentable(fmt.Sprintf("%s is %.80q, and only the owner and mode of a file or directory can be taken from it", statXattr, value))
+	}
+	info.UID, info.GID, info.Mode = uint32(uid), uint32(gid), uint32(mode)&0o7777
+	info.Xattrs = slices.Delete(info.Xattrs, index, index+1)
+	return true, nil
 }
 
 // MisleadsFUSE reports whether fuse-overlayfs would take a directory's own xattr, as the

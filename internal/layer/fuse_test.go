@@ -20,23 +20,3 @@ func TestFUSEOpaqueXattrs(t *testing.T) {
 		}
 	}
 }
-
-func TestClassifyFUSE(t *testing.T) {
-	for _, test := range []struct {
-		name      string
-		entryType byte
-		kind      Kind
-		subject   string
-	}{
-		{"f", TypeFile, Ordinary, "f"},
-		{"f", TypeChar, Whiteout, "f"},
-		{".wh.f", TypeFile, Whiteout, "f"},
-		{".wh..wh..opq", TypeFile, Opaque, ""},
-		{".wh..opq", TypeChar, Bookkeeping, ".wh..opq"},
-	} {
-		kind, subject, err := ClassifyFUSE(test.name, &Info{Entry: Entry{Type: test.entryType}})
-		assert.NilError(t, err)
-		assert.Equal(t, kind, test.kind, test.name)
-		assert.Equal(t, subject, test.subject, test.name)
-	}
-}

@@ -11,22 +11,20 @@ package pack
 // (two old inodes) and links that were split (the second finds the old one taken).
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"math"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/view"
 )
 
 type comparison struct {
-	output
-	ids              layer.IDMapping // from those in the new tree to those in the old
-	newRoot, oldRoot *view.File
+	view         *view.View
+	visitor      Visitor
+	dropsSockets bool
+	newRoot      *view.File
+	oldTree      *view.Finder
 
 	links    *view.HardLinks         // of the new tree; nil until needed
 	verdicts map[layer.Inode]verdict // on new inodes with several names
@@ -40,134 +38,147 @@ type verdict struct {
 	modTime   time.Time
 }
 
-// Compare sends what turns the second layer, if there is one, into the first. The
-// View's format is Flat. A directory that has not changed is sent too, marked so.
-func (s Stack) Compare(ctx context.Context, ids layer.IDMapping, sink layer.Sink) (err error) {
-	c := &comparison{
-		output: output{s, ctx, sink}, ids: ids,
-		verdicts: map[layer.Inode]verdict{}, taken: map[layer.Inode]bool{},
-	}
-	c.newRoot, err = s.View.Root(0)
+// compare sends what turns the second tree of a Flat view into the first. A directory
+// that has not changed is sent too, marked so.
+func (c *comparison) compare() (err error) {
+	c.oldTree, c.verdicts, c.taken = view.NewFinder(c.view, 1), map[layer.Inode]verdict{}, map[layer.Inode]bool{}
+	c.newRoot, err = c.view.Root(0)
 	if err != nil {
 		return err
 	}
-	c.oldRoot, err = s.View.Root(1)
+	oldRoot, err := c.oldTree.Find("")
 	if err != nil {
 		return err
 	}
-	if err := c.add("", c.newRoot, false, func() error { return c.visitDir("", c.newRoot, c.oldRoot) }); err != nil {
+	if err := c.send("", c.newRoot, oldRoot, false); err != nil {
 		return err
 	}
-	return s.View.CheckLayers(0)
+	return c.view.CheckLayers()
 }
 
-// visit sends a file unless older, which may be nil, is the same.
+// visit sends a file unless older is the same. Either may be nil.
 func (c *comparison) visit(path string, newer, older *view.File) error {
-	unchanged, err := c.isUnchanged(newer, older)
-	if c.NamesOnly && errors.Is(err, layer.ErrChanged) {
-		unchanged, err = false, nil
+	isGone := newer == nil || newer.Type == layer.TypeSocket && c.dropsSockets
+	unchanged := false
+	if newer != nil {
+		var err error
+		unchanged, err = c.isUnchanged(path, newer, older)
+		if err != nil || unchanged && !newer.IsDir() {
+			return layer.EntryError(path, err)
+		}
 	}
-	if err != nil {
-		return layer.EntryError(path, err)
-	}
-	if unchanged && !newer.IsDir() {
-		return nil
-	}
-	// A socket is left out of the layer, so what it replaced must be deleted.
-	if newer.Type == layer.TypeSocket && older != nil {
-		if err := c.addDeletion(layer.Whiteout, path); err != nil {
+	if isGone && older != nil {
+		if err := c.sendWhiteout(path); err != nil {
 			return err
 		}
 	}
-	return c.add(path, newer, unchanged, func() error { return c.visitDir(path, newer, older) })
+	if newer == nil { // it has vanished from a live tree
+		return nil
+	}
+	defer newer.Close()
+	return c.send(path, newer, older, unchanged)
 }
 
-func (c *comparison) visitDir(path string, newDir, oldDir *view.File) error {
-	return c.View.List(newDir, math.MaxInt, func(newNames []view.Name) error {
-		return c.View.List(oldDir, math.MaxInt, func(oldNames []view.Name) error {
-			for _, name := range oldNames {
-				_, kept := find(newNames, name.Name)
-				if kept {
-					continue
-				}
-				if err := c.addDeletion(layer.Whiteout, layer.Join(path, name.Name)); err != nil {
-					return err
-				}
-			}
-			for _, name := range newNames {
-				newer, err := c.View.LookupListed(newDir, name)
-				if err != nil {
-					return err
-				}
-				oldName, _ := find(oldNames, name.Name)
-				older, err := c.View.LookupListed(oldDir, oldName)
-				if err != nil {
-					return err
-				}
-				if err := c.visit(layer.Join(path, name.Name), newer, older); err != nil {
-					return err
-				}
-			}
-			return nil
+func (c *comparison) sendWhiteout(path string) error {
+	return layer.EntryError(path, c.visitor.Deletion(layer.Whiteout, path))
+}
+
+func (c *comparison) send(path string, newer, older *view.File, unchanged bool) error {
+	err := c.visitor.File(path, newer, unchanged)
+	if errors.Is(err, layer.ErrSkipDir) {
+		return nil
+	}
+	if err != nil || !newer.IsDir() {
+		return layer.EntryError(path, err)
+	}
+	err = c.view.List(newer, view.AllLayers, func(newNames []view.Name) error {
+		return c.view.List(older, view.AllLayers, func(oldNames []view.Name) error {
+			return c.visitNames(path, newer, older, newNames, oldNames)
 		})
 	})
+	if err != nil {
+		return err
+	}
+	return c.view.CheckUnmodified(newer)
 }
 
-func (c *comparison) isUnchanged(newer, older *view.File) (bool, error) {
+func (c *comparison) visitNames(path string, newDir, oldDir *view.File, newNames, oldNames []view.Name) error {
+	for _, name := range oldNames {
+		kept := view.Find(newNames, name.Name)
+		if kept.Listed() {
+			continue
+		}
+		if err := c.sendWhiteout(layer.Join(path, name.Name)); err != nil {
+			return err
+		}
+	}
+	for _, name := range newNames {
+		newer, err := c.view.LookupListed(newDir, name)
+		if err != nil {
+			return err
+		}
+		var older *view.File
+		oldName := view.Find(oldNames, name.Name)
+		if oldName.Listed() {
+			older, err = c.view.LookupListed(oldDir, oldName)
+			if err != nil {
+				return err
+			}
+		}
+		if err := c.visit(layer.Join(path, name.Name), newer, older); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *comparison) isUnchanged(path string, newer, older *view.File) (bool, error) {
 	if !newer.IsLinked() {
-		return c.take(newer, older)
+		return c.take(path, newer, older)
 	}
 	known, decided := c.verdicts[newer.Identity]
 	if decided {
-		if known.size != newer.Size || !known.modTime.Equal(newer.ModTime) {
+		isSameVersion := known.size == newer.Size && known.modTime.Equal(newer.ModTime)
+		if known.unchanged && !isSameVersion {
 			return false, fmt.Errorf("%w: it differs from another name of the same inode", layer.ErrChanged)
 		}
 		return known.unchanged, nil
 	}
-	unchanged, err := c.take(newer, older)
+	unchanged, err := c.take(path, newer, older)
 	if err != nil {
 		return false, err
 	}
 	c.verdicts[newer.Identity] = verdict{unchanged, newer.Size, newer.ModTime}
-	return unchanged, c.View.Reserve(mapEntrySize)
+	return unchanged, c.view.Budget().Remember("")
 }
 
 // take reports whether the old inode can serve as the new one, and if so keeps it
 // from serving as another.
-func (c *comparison) take(newer, older *view.File) (bool, error) {
-	if older == nil || c.taken[older.Identity] || !c.sameMetadata(newer, older) {
+func (c *comparison) take(path string, newer, older *view.File) (bool, error) {
+	if older == nil || c.taken[older.Identity] || !c.view.SameMetadata(newer, older) {
 		return false, nil
 	}
-	same, err := c.sameNames(newer, older)
-	if !same || err != nil {
-		return false, err
+	same, err := c.sameNames(path, newer, older)
+	if same && err == nil {
+		same, err = c.view.SameContents(newer, older)
 	}
-	same, err = c.sameContents(newer, older)
-	if !same || err != nil {
-		return false, err
+	if isOutOfReach(err) {
+		return false, nil
 	}
-	if !older.IsLinked() {
-		return true, nil
+	if !same || err != nil || !older.IsLinked() {
+		return same, err
 	}
 	c.taken[older.Identity] = true
-	return true, c.View.Reserve(mapEntrySize)
+	return true, c.view.Budget().Remember("")
 }
 
-// sameMetadata compares all but the contents.
-func (c *comparison) sameMetadata(newer, older *view.File) bool {
-	entry := newer.Entry
-	var err error
-	entry.Attrs, err = c.ids.Attrs(entry.Attrs)
-	return err == nil && newer.OwnerErr == nil && SameMetadata(&entry, older)
-}
-
-// sameNames reports whether each name of the new inode leads to the old one.
-func (c *comparison) sameNames(newer, older *view.File) (bool, error) {
+// sameNames reports whether the new inode's other names lead to the old one too.
+func (c *comparison) sameNames(path string, newer, older *view.File) (bool, error) {
 	if !newer.IsLinked() {
 		return true, nil
 	}
 	if c.links == nil {
-		links, err := c.View.FindHardLinks(c.newRoot)
+		links, err := c.view.FindHardLinks(c.newRoot)
 		if err != nil {
 			return false, err
 		}
@@ -175,28 +186,14 @@ func (c *comparison) sameNames(newer, older *view.File) (bool, error) {
 	}
 	// A directory that could not be searched either fails the walk or is dropped
 	// by the filter, so the names in it do not matter.
-	for _, path := range c.links.Names[newer.Identity] {
-		found, err := c.View.LookupPath(c.oldRoot, path)
+	for _, other := range c.links.Names[newer.Identity] {
+		if other == path {
+			continue
+		}
+		found, err := c.oldTree.Find(other)
 		if found == nil || found.Identity != older.Identity {
 			return false, err
 		}
 	}
 	return true, nil
-}
-
-func (c *comparison) sameContents(newer, older *view.File) (bool, error) {
-	if newer.Size == 0 {
-		return true, nil
-	}
-	newData, err := c.View.OpenData(newer)
-	if err != nil {
-		return false, err
-	}
-	defer unix.Close(newData)
-	oldData, err := c.View.OpenData(older)
-	if err != nil {
-		return false, err
-	}
-	defer unix.Close(oldData)
-	return view.SameContents(c.ctx, newData, oldData, newer.Size)
 }

@@ -1,9 +1,11 @@
-// Package pack has the sources that read through a merged view: a whole
-// stack (Flatten), its top layers as one (Squash), and the difference between two
-// whole trees (Compare).
+// Package pack turns a view into the entries of a layer: all that it shows, its Layers
+// as one over the Lowers, or the difference between two whole trees.
 //
-// Each sends the root first, then goes through a directory as the walk of an upper
-// directory does: its marker, its whiteouts, and its entries in order of name. Each
-// gives every name of an inode in full, and never a link to a file that it leaves
-// out, so the layer can be applied without reading the layers below it.
+// A walk (squash_linux.go, compare_linux.go) gives files to a Visitor: the root first,
+// and in each directory its marker, its whiteouts, and its files in order of name. It
+// gives every name of an inode in full, so that any of them may be dropped.
+//
+// An output (output_linux.go) makes entries of them, with the container's ids and
+// clamped times. They then go through the caller's filter and the stages
+// (stages_linux.go) to a sink: a tar (write_linux.go), a list, or another directory.
 package pack

@@ -1,238 +1,313 @@
 package pack
 
-// Squashing divides a stack into the top layers and the lowers, and asks of each
-// directory that the top layers have: does the stack show there the same lower
-// directories as the lowers do by themselves?
+// Squashing asks of each directory that the Layers have: does it show what the Lowers
+// have at its path?
 //
-// If so, the lowers supply the rest, and only the names that the top layers hold
-// are sent: as files, or as whiteouts if nothing is visible. If not, the directory
-// is opaque or was renamed. It then gets a marker and all that it shows.
+// If so, they supply the rest, and only the names that the Layers hold are sent: as
+// files, or as whiteouts if nothing is visible. If not, the directory was emptied or
+// renamed. It then gets a marker and all that it shows. Flattening is the same walk
+// from a root that inherits nothing.
 //
-// A renamed directory can thus bring up a lower file that has hard links elsewhere.
-// Those names must come along, or the one inode would become two. A first pass
-// finds them, so that the second can send them in their place.
+// A renamed directory can bring up a lower file that has hard links elsewhere. Those
+// names must come along, or the one inode would become two. They follow at the end.
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"math"
+	"io/fs"
 	"slices"
-	"strings"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/view"
 )
 
-// squasher is one pass over the top layers.
-type squasher struct {
-	view      *view.View
-	top       int // how many layers are squashed
-	hasLowers bool
-	// add and addDeletion are those of an output.
-	add         func(path string, file *view.File, unchanged bool, addContents func() error) error
-	addDeletion func(kind layer.Kind, path string) error
-	// alsoVisit has, by directory, the names that lead to hard links in the lowers.
-	alsoVisit map[string][]string
+// Visitor takes what a walk finds.
+type Visitor interface {
+	// File takes a file, which is valid during the call unless it is a directory. With
+	// unchanged, the Lowers show the same already, and the file is there only as a parent
+	// of what follows or to keep hard links together. For a directory, layer.ErrSkipDir
+	// keeps the walk out of it.
+	File(path string, file *view.File, unchanged bool) error
+	// Deletion takes a whiteout or an opaque marker.
+	Deletion(kind layer.Kind, path string) error
 }
 
-// below is what lies under a path once the entries sent so far have been applied.
-type below struct {
-	file    *view.File // may be nil
-	unknown bool       // there may be lowers that the caller has not given
+// Squasher walks a view's Layers as one. It is for one walk.
+type Squasher struct {
+	View    *view.View
+	Visitor Visitor
+	// KeepDeletions sends the whiteouts and markers that hide nothing in the Lowers too.
+	KeepDeletions bool
+
+	moreBelow     bool // there may be lowers that the view lacks
+	skipUnchanged bool
+	dropsSockets  bool // so that what one has replaced must be deleted
+
+	lowers *view.Finder
+	spare  view.File
+
+	// These serve the other names of lower files.
+	linked  map[layer.Inode]uint64 // the link counts of those that were sent
+	sent    map[string]bool
+	dropped map[string]bool // the directories that the Visitor has skipped
 }
 
-// Squash sends the topmost so many layers as one. If the stack has no others, it
-// keeps every whiteout and marker that could hide something.
-func (s Stack) Squash(ctx context.Context, top int, sink layer.Sink) error {
+// Squash sends what the Layers change.
+func (s *Squasher) Squash() error {
+	s.lowers = view.NewFinder(s.View, s.View.Top())
+	s.linked, s.sent, s.dropped = map[layer.Inode]uint64{}, map[string]bool{}, map[string]bool{}
+	root, err := s.View.RootAsWritten(0)
+	if err != nil {
+		return err
+	}
+	if err := s.visit("", root, true); err != nil {
+		return err
+	}
+	if err := s.sendOtherNames(root); err != nil {
+		return err
+	}
+	return s.View.CheckLayers()
+}
+
+// flatten sends all that the stack shows.
+func (s *Squasher) flatten() error {
 	root, err := s.View.Root(0)
 	if err != nil {
 		return err
 	}
-	lowerRoot, err := s.View.Root(top)
+	if err := s.visit("", root, false); err != nil {
+		return err
+	}
+	return s.View.CheckLayers()
+}
+
+// visit sends a file, and what is needed of its contents if it is a directory. Unless
+// it is overLowers, the entries sent so far hide whatever the Lowers have at its path.
+func (s *Squasher) visit(path string, file *view.File, overLowers bool) error {
+	unchanged := false
+	if overLowers {
+		var err error
+		unchanged, err = s.isUnchanged(path, file)
+		if err != nil || unchanged && !file.IsDir() {
+			return layer.EntryError(path, err)
+		}
+	}
+	if err := s.noteLowerNames(path, file); err != nil {
+		return err
+	}
+	entered, err := s.send(path, file, unchanged)
+	if !entered {
+		return err
+	}
+	overLowers, err = s.inherits(path, file, overLowers)
 	if err != nil {
 		return err
 	}
-	out := &output{s, ctx, sink}
-	pass := &squasher{view: s.View, top: top, hasLowers: lowerRoot != nil, add: out.add, addDeletion: out.addDeletion}
-	if pass.hasLowers {
-		pass.alsoVisit, err = s.findLinkedNames(top, root, lowerRoot)
+	layers := view.AllLayers
+	if overLowers {
+		layers = s.View.Top()
+	}
+	err = s.View.List(file, layers, func(names []view.Name) error { return s.visitNames(path, file, names, overLowers) })
+	if err != nil {
+		return err
+	}
+	// A file that has moved here from a directory not yet walked would be lost.
+	return s.View.CheckUnmodified(file)
+}
+
+// send reports whether the file is a directory whose contents are wanted.
+func (s *Squasher) send(path string, file *view.File, unchanged bool) (entered bool, _ error) {
+	err := s.Visitor.File(path, file, unchanged)
+	if !errors.Is(err, layer.ErrSkipDir) {
+		return err == nil && file.IsDir(), layer.EntryError(path, err)
+	}
+	if s.dropped == nil {
+		return false, nil
+	}
+	s.dropped[path] = true
+	return false, s.View.Budget().Remember(path)
+}
+
+// inherits reports whether dir shows the contents that the Lowers have at its path. If
+// it hides them, it sends a marker.
+func (s *Squasher) inherits(path string, dir *view.File, overLowers bool) (bool, error) {
+	if !overLowers && !s.moreBelow {
+		return false, nil
+	}
+	history, err := s.View.History(dir)
+	switch {
+	case err != nil:
+		return false, err
+	case history.Renamed && !history.Emptied && s.moreBelow:
+		return false, layer.EntryError(path, fmt.Errorf("%w: the directory was renamed, and may have more files below; "+
+			"set Lowers, or use Export for a whole stack", layer.ErrNeedsLowers))
+	case !overLowers || !history.Emptied && !history.Renamed:
+		return overLowers, nil
+	}
+	return false, s.sendDeletion(layer.Opaque, path)
+}
+
+func (s *Squasher) visitNames(path string, dir *view.File, names []view.Name, overLowers bool) (err error) {
+	if overLowers {
+		names, err = s.sendWhiteouts(path, dir, names)
 		if err != nil {
 			return err
 		}
 	}
-	if err := pass.visit("", root, below{file: lowerRoot, unknown: !pass.hasLowers}); err != nil {
-		return err
-	}
-	return s.View.CheckLayers(0)
-}
-
-// findLinkedNames is the first pass. It returns the second's alsoVisit.
-func (s Stack) findLinkedNames(top int, root, lowerRoot *view.File) (map[string][]string, error) {
-	linkCounts := map[layer.Inode]uint64{}
-	pass := &squasher{view: s.View, top: top, hasLowers: true, addDeletion: func(layer.Kind, string) error { return nil }}
-	pass.add = func(path string, file *view.File, _ bool, addContents func() error) error {
-		if err := layer.CheckPath(path, s.Limits); err != nil {
-			return layer.EntryError(path, err)
-		}
-		if file.IsDir() {
-			err := addContents()
-			if errors.Is(err, dirfd.ErrOtherMount) {
-				return nil // the second pass reports it, unless the filter drops the directory
-			}
+	for _, name := range names {
+		if err := s.visitName(layer.Join(path, name.Name), dir, name, overLowers); err != nil {
 			return err
 		}
-		if file.IsLinked() && file.Identity.Layer >= top && linkCounts[file.Identity] == 0 {
-			linkCounts[file.Identity] = file.Links
-			return s.View.Reserve(mapEntrySize)
+	}
+	return nil
+}
+
+func (s *Squasher) visitName(path string, dir *view.File, name view.Name, overLowers bool) error {
+	file, err := s.View.OpenListed(dir, name, &s.spare)
+	switch {
+	case err != nil:
+		return err
+	case file != nil:
+		defer file.Close()
+		return s.visit(path, file, overLowers)
+	case overLowers: // a whiteout that the listing did not give away
+		return s.sendDeletion(layer.Whiteout, path)
+	}
+	return nil
+}
+
+// sendWhiteouts returns the names that are left. It reuses the slice.
+func (s *Squasher) sendWhiteouts(path string, dir *view.File, names []view.Name) ([]view.Name, error) {
+	left := names[:0]
+	for _, name := range names {
+		if !name.MayBeAbsent() {
+			left = append(left, name)
+			continue
 		}
-		return nil
-	}
-	if err := pass.visit("", root, below{file: lowerRoot}); err != nil || len(linkCounts) == 0 {
-		return nil, err
-	}
-	links, err := s.View.FindHardLinks(root)
-	if err != nil {
-		return nil, err
-	}
-	byDir, seen := map[string][]string{}, map[string]bool{}
-	for inode, count := range linkCounts {
-		paths, err := links.Of(&layer.Info{Identity: inode, Links: count})
+		file, err := s.View.LookupListed(dir, name)
 		if err != nil {
 			return nil, err
 		}
-		for _, path := range paths {
-			for path != "" && !seen[path] {
-				if err := s.View.Reserve(2 * mapEntrySize); err != nil {
-					return nil, err
-				}
-				seen[path] = true
-				dir, name := layer.Split(path)
-				byDir[dir] = append(byDir[dir], name)
-				path = dir
-			}
+		if file != nil {
+			left = append(left, name)
+		}
+		if file != nil && (file.Type != layer.TypeSocket || !s.dropsSockets) {
+			continue
+		}
+		if err := s.sendDeletion(layer.Whiteout, layer.Join(path, name.Name)); err != nil {
+			return nil, err
 		}
 	}
-	return byDir, nil
+	return left, nil
 }
 
-// visit sends a file, and what is needed of its contents if it is a directory.
-func (s *squasher) visit(path string, file *view.File, under below) error {
-	unchanged := under.file != nil && under.file.Identity == file.Identity
-	return s.add(path, file, unchanged, func() error { return s.visitContents(path, file, under) })
-}
-
-func (s *squasher) visitContents(path string, file *view.File, under below) error {
-	inherits, err := s.inherits(path, file, under)
-	if err != nil {
+// sendDeletion sends a whiteout or a marker, unless it is known to hide nothing.
+func (s *Squasher) sendDeletion(kind layer.Kind, path string) error {
+	hides, err := s.hidesSomething(kind, path)
+	if !hides && !isOutOfReach(err) {
 		return err
 	}
-	if inherits {
-		return s.view.List(file, s.top, func(names []view.Name) error {
-			if err := s.addWhiteouts(path, file, names, under); err != nil {
-				return err
-			}
-			return s.visitNames(path, file, withNames(names, s.alsoVisit[path]), under)
-		})
-	}
-	hides, err := s.view.HasEntries(under.file)
-	if err == nil && (hides || under.unknown) {
-		err = s.addDeletion(layer.Opaque, path)
-	}
-	if err != nil {
-		return err
-	}
-	return s.view.List(file, math.MaxInt, func(names []view.Name) error {
-		return s.visitNames(path, file, names, below{})
-	})
+	return layer.EntryError(layer.TarName(kind, path), s.Visitor.Deletion(kind, path))
 }
 
-// inherits reports whether dir shows the contents of the directory under it.
-func (s *squasher) inherits(path string, dir *view.File, under below) (bool, error) {
-	shown, err := s.view.Backdrop(dir, s.top)
-	if err != nil {
-		return false, err
+func (s *Squasher) hidesSomething(kind layer.Kind, path string) (bool, error) {
+	if s.moreBelow || s.KeepDeletions {
+		return true, nil
 	}
-	if shown.Renamed && !shown.Sealed && !s.hasLowers {
-		return false, layer.EntryError(path, fmt.Errorf("%w: the directory was renamed, and may have more files below; "+
-			"set Lowers, or use Export for a whole stack", layer.ErrNeedsLowers))
+	lower, err := s.lowers.Find(path)
+	if err != nil || kind == layer.Whiteout {
+		return lower != nil, err
 	}
-	if under.unknown {
-		return !shown.Sealed, nil
-	}
-	lower, err := s.view.Backdrop(under.file, s.top)
-	return shown.Equal(lower), err
+	return s.View.HasEntries(lower)
 }
 
-func (s *squasher) addWhiteouts(path string, dir *view.File, names []view.Name, under below) error {
-	if !under.unknown && !under.file.IsDir() {
+// isOutOfReach reports whether a question about the Lowers has to stay open. Keeping
+// the entry is then always right.
+func isOutOfReach(err error) bool {
+	return errors.Is(err, fs.ErrPermission) || errors.Is(err, dirfd.ErrOtherMount)
+}
+
+// isUnchanged is false for a file with several names on either side: copying one name
+// up separates it from the others. The root has a rule of its own.
+func (s *Squasher) isUnchanged(path string, file *view.File) (bool, error) {
+	if !s.skipUnchanged || path == "" || file.IsLinked() || file.Type == layer.TypeSocket {
+		return false, nil
+	}
+	same := false
+	lower, err := s.lowers.Find(path)
+	if lower != nil && !lower.IsLinked() && s.View.SameMetadata(file, lower) {
+		same, err = s.View.SameContents(file, lower)
+	}
+	if isOutOfReach(err) {
+		return false, nil
+	}
+	return same, err
+}
+
+func (s *Squasher) noteLowerNames(path string, file *view.File) error {
+	if s.linked == nil || !s.View.HasLowerNames(file) || file.Type == layer.TypeSocket {
 		return nil
 	}
-	for _, name := range names {
-		file, err := s.view.LookupListed(dir, name)
+	s.linked[file.Identity], s.sent[path] = file.Links, true
+	return s.View.Budget().Remember(path)
+}
+
+func (s *Squasher) sendOtherNames(root *view.File) error {
+	if len(s.linked) == 0 {
+		return nil
+	}
+	links, err := s.View.FindHardLinks(root)
+	if err != nil {
+		return err
+	}
+	var paths []string
+	for inode, count := range s.linked {
+		names, err := links.Of(&layer.Info{Identity: inode, Links: count})
 		if err != nil {
 			return err
 		}
-		// A socket is left out of the layer, so what it replaced must be deleted.
-		if file != nil && file.Type != layer.TypeSocket {
-			continue
-		}
-		lower, err := s.view.Lookup(under.file, name.Name)
-		if err == nil && (lower != nil || under.unknown) {
-			err = s.addDeletion(layer.Whiteout, layer.Join(path, name.Name))
-		}
-		if err != nil {
+		paths = append(paths, names...)
+	}
+	slices.Sort(paths)
+	stack := view.NewFinder(s.View, 0)
+	for _, path := range paths {
+		if err := s.sendLate(stack, path); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (s *squasher) visitNames(path string, dir *view.File, names []view.Name, under below) error {
-	for _, name := range names {
-		file, err := s.view.LookupListed(dir, name)
-		if err != nil {
-			return err
-		}
-		if file == nil {
-			continue
-		}
-		underFile := below{unknown: under.unknown}
-		if file.IsDir() || file.Identity.Layer >= s.top {
-			underFile.file, err = s.view.Lookup(under.file, name.Name)
-			if err != nil {
-				return err
-			}
-		}
-		if err := s.visit(layer.Join(path, name.Name), file, underFile); err != nil {
-			return err
+// sendLate sends a path after those of its parents that may not have been written.
+func (s *Squasher) sendLate(stack *view.Finder, path string) error {
+	if path == "" || s.sent[path] || s.dropped[path] {
+		return nil
+	}
+	s.sent[path] = true
+	if err := s.View.Budget().Remember(path); err != nil {
+		return err
+	}
+	parent, _ := layer.Split(path)
+	if err := s.sendLate(stack, parent); err != nil {
+		return err
+	}
+	if s.dropped[parent] {
+		s.dropped[path] = true
+		return nil
+	}
+	file, err := stack.Find(path)
+	if file == nil {
+		return err
+	}
+	defer file.Close()
+	unchanged := file.Identity.Layer >= s.View.Top()
+	if file.IsDir() && !unchanged {
+		unchanged, err = s.isUnchanged(path, file)
+		if !unchanged {
+			return err // the walk has sent it
 		}
 	}
-	return nil
-}
-
-// withNames adds names to a sorted listing.
-func withNames(listing []view.Name, names []string) []view.Name {
-	if len(names) == 0 {
-		return listing
-	}
-	all := slices.Clone(listing)
-	for _, name := range names {
-		_, listed := find(listing, name)
-		if !listed {
-			all = append(all, view.Name{Name: name})
-		}
-	}
-	slices.SortFunc(all, func(a, b view.Name) int { return strings.Compare(a.Name, b.Name) })
-	return all
-}
-
-// find looks for a name in a sorted listing.
-func find(listing []view.Name, name string) (view.Name, bool) {
-	index, found := slices.BinarySearchFunc(listing, name, func(n view.Name, name string) int { return strings.Compare(n.Name, name) })
-	if !found {
-		return view.Name{}, false
-	}
-	return listing[index], true
+	_, err = s.send(path, file, unchanged)
+	return err
 }

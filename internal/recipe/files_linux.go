@@ -24,7 +24,7 @@ type files struct {
 
 func openFiles(ctx context.Context, dir string) (*files, error) {
 	// As Flat, the directory shows what it holds, whatever its own format.
-	stack, err := view.New(ctx, view.Options{Format: layer.Flat, Layers: []string{dir}, Guarded: true, ContentsOnly: true})
+	stack, err := view.Open(ctx, view.Options{Format: layer.Flat, Layers: []string{dir}, ContentsOnly: true})
 	if err != nil {
 		return nil, err
 	}

@@ -231,6 +231,24 @@ func (r *Recorder) Finish(w io.Writer, tarSize int64, digest []byte) error {
 	return dirfd.RemoveAll(r.ctx, r.root, r.root, scratchName)
 }
 
+// openAside opens a file that was set aside, even if its mode shuts out the ordinary
+// user who has just made it. The mode is put back, since the file may have other names.
+func (r *Recorder) openAside(files *files, path string, size int64) error {
+	denied := files.open(path, size)
+	if !errors.Is(denied, unix.EACCES) {
+		return denied
+	}
+	inode := dirfd.Inode{FD: r.root, Name: path}
+	st, err := inode.Stat()
+	if err != nil {
+		return denied
+	}
+	if _, err := inode.Grant(unix.S_IRUSR); err != nil {
+		return err
+	}
+	return errors.Join(files.open(path, size), inode.Chmod(st.Mode&0o7777))
+}
+
 // rewrite copies the draft, with the bytes of the files that were set aside.
 func (r *Recorder) rewrite(draft io.Reader) error {
 	records, err := newBlockReader(draft)
@@ -259,7 +277,7 @@ func (r *Recorder) rewrite(draft io.Reader) error {
 		case next.kind == kindLiteral || asidePath == "":
 			err = r.blocks.add(&next)
 		case next.kind == kindFile:
-			err = files.open(asidePath, next.size)
+			err = r.openAside(files, asidePath, next.size)
 		default:
 			literal := record{kind: kindLiteral, text: buffer[:next.size]}
 			err = files.read(literal.text, &next)

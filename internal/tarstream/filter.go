@@ -19,6 +19,9 @@ func Filter(next layer.Sink, filter func(*tar.Header) (bool, error), limits *lay
 	}
 	decoder := Decoder{Limits: limits, Irregular: &layer.Irregularities{Strict: true}}
 	return layer.SinkFunc(func(e *layer.Entry) error {
+		if layer.CheckUnreserved(e.Path) != nil {
+			return filterReserved(next, e, filter, decoder)
+		}
 		kind := e.Kind
 		keep, err := edit(e, filter, decoder)
 		switch {
@@ -31,11 +34,36 @@ func Filter(next layer.Sink, filter func(*tar.Header) (bool, error), limits *lay
 		case e.Kind != kind:
 			return layer.Unrepresentable("the filter added or removed the .wh. prefix of a name")
 		}
-		if kind == layer.Ordinary && e.Type != layer.TypeDir && e.Disk.Links > 1 {
-			e.Disk.Variant = variantOf(e)
-		}
-		return next.Add(e)
+		return addEdited(next, e)
 	})
+}
+
+func addEdited(next layer.Sink, e *layer.Entry) error {
+	if e.Kind == layer.Ordinary && e.Type != layer.TypeDir && e.Disk.Links > 1 {
+		e.Disk.Variant += variantOf(e)
+	}
+	return next.Add(e)
+}
+
+// filterReserved is for a path that a tar would read as a whiteout. Unless the filter
+// drops or renames the entry, it goes on as it is, for the sink to take or refuse.
+func filterReserved(next layer.Sink, e *layer.Entry, filter func(*tar.Header) (bool, error), decoder Decoder) error {
+	isKeptAsItIs := false
+	dropUnlessRenamed := func(h *tar.Header) (bool, error) {
+		keep, err := filter(h)
+		isKeptAsItIs = keep && (layer.CheckUnreserved(h.Name) != nil || e.Kind != layer.Ordinary)
+		return keep && !isKeptAsItIs, err
+	}
+	renamed, err := edit(e, dropUnlessRenamed, decoder)
+	switch {
+	case err != nil:
+		return err
+	case renamed || isKeptAsItIs:
+		return addEdited(next, e)
+	case holdsEntries(e):
+		return layer.ErrSkipDir
+	}
+	return nil
 }
 
 // variantOf sums up what a hard link would take from its target. The time is left

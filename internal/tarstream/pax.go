@@ -2,7 +2,6 @@ package tarstream
 
 import (
 	"cmp"
-	"fmt"
 	"strconv"
 	"strings"
 	"time"
@@ -114,7 +113,11 @@ func formatTime(t time.Time) string {
 	if seconds < 0 {
 		sign, seconds, nanos = "-", -(seconds + 1), 1e9-nanos
 	}
-	return strings.TrimRight(fmt.Sprintf("%s%d.%09d", sign, seconds, nanos), "0")
+	text := strconv.AppendInt(append(make([]byte, 0, 32), sign...), seconds, 10)
+	point := len(text)
+	text = strconv.AppendInt(text, 1e9+int64(nanos), 10) // nine digits after a 1
+	text[point] = '.'
+	return strings.TrimRight(string(text), "0")
 }
 
 func appendRecord(out []byte, key, value string) []byte {

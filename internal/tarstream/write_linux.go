@@ -84,7 +84,13 @@ func (a *archive) produce(source func(layer.Sink) error) error {
 
 // Add appends an entry, with the data of a regular file from Disk.FD.
 func (a *archive) Add(e *layer.Entry) error {
-	if err := cmp.Or(a.ctx.Err(), a.meter.Add(e)); err != nil {
+	if err := a.ctx.Err(); err != nil {
+		return err
+	}
+	if err := layer.CheckUnreserved(e.Path); err != nil {
+		return fmt.Errorf("%w; rename the file or drop it with a Filter, or if fuse-overlayfs wrote the directory, set FUSE", err)
+	}
+	if err := a.meter.Add(e); err != nil {
 		return err
 	}
 	if err := a.write(a.meter.header); err != nil {

@@ -1,6 +1,7 @@
 package tarstream
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 
@@ -11,7 +12,7 @@ import (
 // It writes no user names, access time or holes.
 func AppendHeader(out []byte, h *Header) []byte {
 	var b block
-	var records []byte
+	records := make([]byte, 0, 64) // most hold only a time, and stay on the stack
 	number := func(field []byte, key string, n int64) {
 		if !putOctal(field, n) {
 			records = appendRecord(records, key, strconv.FormatInt(n, 10))
@@ -43,8 +44,8 @@ func AppendHeader(out []byte, h *Header) []byte {
 	return b.appendSealed(out, h.Type)
 }
 
-// PAXSize returns how many bytes of records a header from AppendHeader has.
-func PAXSize(header []byte) int64 {
+// paxSize returns how many bytes of records a header from AppendHeader has.
+func paxSize(header []byte) int64 {
 	if len(header) == BlockSize {
 		return 0
 	}
@@ -100,4 +101,63 @@ func putOctal(field []byte, n int64) bool {
 		n >>= 3
 	}
 	return fits
+}
+
+const (
+	endMarkerSize = 2 * BlockSize
+	// maxPAXSize is what Go's archive/tar reads, and so containerd, moby and podman.
+	maxPAXSize = 1 << 20
+)
+
+// Meter is a sink that only encodes the headers and adds up the tar's size. It
+// refuses a tar that is over Limits.HeaderBytes or Limits.TotalBytes.
+type Meter struct {
+	Limits *layer.Limits
+	size   int64  // without the end marker
+	header []byte // of the latest entry
+}
+
+// Add accounts for an entry, before any of its data is read.
+func (m *Meter) Add(e *layer.Entry) error {
+	h := headerOf(e)
+	m.header = AppendHeader(m.header[:0], &h)
+	size := paxSize(m.header)
+	if size > m.Limits.HeaderBytes {
+		return layer.OverLimit("HeaderBytes", m.Limits.HeaderBytes)
+	}
+	if size > maxPAXSize {
+		return fmt.Errorf("%w: its name and xattrs take %d bytes, and Go's tar reader accepts %d", layer.ErrLimit, size, maxPAXSize)
+	}
+	// One at a time, since a file's size can be close to the largest int64.
+	for _, n := range [...]int64{int64(len(m.header)), h.Size, Padding(h.Size)} {
+		if err := m.checkRoom(n); err != nil {
+			return err
+		}
+		m.size += n
+	}
+	return nil
+}
+
+// Finish accounts for the end marker, for which Add has left room if it was called.
+func (m *Meter) Finish() error { return m.checkRoom(0) }
+
+func (m *Meter) checkRoom(n int64) error {
+	if n > m.Limits.TotalBytes-endMarkerSize-m.size {
+		return layer.OverLimit("TotalBytes", m.Limits.TotalBytes)
+	}
+	return nil
+}
+
+func headerOf(entry *layer.Entry) Header {
+	e := entry.AsInTar()
+	h := Header{
+		Type: e.Type, Name: e.Path, Link: e.Link, Size: e.Size,
+		Mode: int64(e.Mode), UID: int64(e.UID), GID: int64(e.GID), ModTime: e.ModTime,
+		DevMajor: int64(e.DevMajor), DevMinor: int64(e.DevMinor),
+	}
+	// Also on a hard link: some extractors chown it, which clears capabilities.
+	for _, x := range e.Xattrs {
+		h.Records = append(h.Records, XattrRecord(x))
+	}
+	return h
 }

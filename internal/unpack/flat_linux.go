@@ -107,7 +107,7 @@ func (s *Sink) learnSpellings(n *tree.Node) error {
 	}
 	for _, name := range names {
 		s.spellings[spelling{n, name}] = true
-		if err := s.opts.Budget.AddBytes(listedNameBytes + len(name)); err != nil {
+		if err := s.opts.Budget.Remember(name); err != nil {
 			return err
 		}
 	}

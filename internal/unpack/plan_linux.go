@@ -39,7 +39,7 @@ type planner struct {
 func (p *planner) start(ctx context.Context, store tree.Store, opts Options) (err error) {
 	p.ctx, p.opts, p.euid, p.dirs = ctx, opts, os.Geteuid(), map[*tree.Node]*dirState{}
 	p.losses = lossLog{allowed: opts.AllowLoss | ForeignXattrs | Times, budget: opts.Budget}
-	p.lowers, err = view.New(ctx, view.Options{Format: opts.Format, Layers: opts.Lowers, Limits: opts.Budget.Limits, Lazy: true})
+	p.lowers, err = view.Open(ctx, view.Options{Format: opts.Format, Layers: opts.Lowers, Budget: opts.Budget, Lazy: true})
 	if err != nil {
 		return err
 	}

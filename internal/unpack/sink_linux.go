@@ -105,7 +105,7 @@ func (s *Sink) finish() (Result, error) {
 		return Result{}, err
 	}
 	s.hasPseudoLinks = false
-	if err := s.lowers.CheckLayers(0); err != nil {
+	if err := s.lowers.CheckLayers(); err != nil {
 		return Result{}, err
 	}
 	s.result.Losses, s.result.GuessedParents = s.losses.sorted(), s.tree.GuessedParents()

@@ -2,6 +2,7 @@ package view
 
 import (
 	"errors"
+	"fmt"
 
 	"golang.org/x/sys/unix"
 
@@ -12,28 +13,42 @@ import (
 // Under returns the directory that aufs would merge with a new one called name,
 // in a layer on top of dir, or nil. It is Private.Opaque if any part has a marker.
 func (v *View) Under(dir *File, name string) (*File, error) {
-	if !dir.IsDir() || !v.mayShow(name) {
+	if !dir.IsDir() || !isComponent(name) {
 		return nil, nil
 	}
-	return v.lookupAUFS(search{in: dir.dir, name: Name{Name: name}}, true)
+	s := search{in: dir.dir, name: Name{Name: name}}
+	var under *File
+	var err error
+	if dir.dir.asAUFS {
+		under, err = v.lookupAUFS(s, true)
+	} else {
+		under, err = v.lookupOverlay(s)
+	}
+	if !under.IsDir() || err != nil {
+		return nil, err
+	}
+	return under, nil
 }
 
 // lookupAUFS follows au_lkup_dentry, which differs from overlay in two ways. Once
 // it has a directory it passes over other files, and stops only at a whiteout. And
 // of several markers it obeys the lowest, so all parts must be found at once.
-func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
+func (v *View) lookupAUFS(start search, dirsOnly bool) (*File, error) {
+	if layer.IsReserved(start.name.Name) {
+		return nil, nil
+	}
 	var found *File
 	partsToMarker := 0
-	for {
-		at, listed, ok, err := v.advance(&s)
+	for s := start; ; {
+		at, listed, ok, err := v.advance(&s, AllLayers)
 		if err != nil {
 			return nil, err
 		}
 		if !ok {
-			if found != nil {
-				found.dir.sealed = s.in.sealed
-			}
 			break
+		}
+		if v.layers[at.dir.layer].format != layer.AUFS { // a mixture, which only fuse-overlayfs mounts
+			return v.lookupOverlay(start)
 		}
 		st, exists, err := v.stat(at)
 		isDir := exists && st.Mode&unix.S_IFMT == unix.S_IFDIR
@@ -52,14 +67,11 @@ func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
 				partsToMarker = len(found.dir.parts)
 			}
 		}
-		_, deleted, err := v.stat(location{at.dir, layer.WhiteoutFile(at.name)})
+		deleted, err := v.hasWhiteoutFile(at)
 		if err != nil {
 			return nil, err
 		}
 		if deleted {
-			if found != nil {
-				found.dir.sealed = true
-			}
 			break
 		}
 		if listed && !exists {
@@ -68,7 +80,7 @@ func (v *View) lookupAUFS(s search, dirsOnly bool) (*File, error) {
 	}
 	if partsToMarker > 0 {
 		found.dir.parts = found.dir.parts[:partsToMarker]
-		found.dir.sealed, found.Private.Opaque = true, true
+		found.Private.Opaque = true
 	}
 	return found, nil
 }
@@ -82,14 +94,32 @@ func (v *View) mergeAUFS(found *File, at location, st *unix.Stat_t) (_ *File, ha
 		if err != nil {
 			return nil, false, err
 		}
-		found.dir = &directory{parts: []part{p}}
+		found.dir = newDirectory([]part{p})
+		found.dir.asAUFS = true
 	} else if err := v.addPart(found.dir, p); err != nil {
 		return nil, false, err
 	}
-	_, hasMarker, err = v.stat(location{p, layer.OpaqueName})
-	if errors.Is(err, unix.EACCES) {
-		// Without permission to look inside, nothing in it is looked up either.
-		return found, false, nil
-	}
+	hasMarker, err = v.hasMarker(p)
 	return found, hasMarker, err
+}
+
+// checkFlushed refuses a topmost branch that has pseudo-links.
+func (v *View) checkFlushed() error {
+	at := location{v.roots[0], layer.PseudoLinkDir}
+	count := 0
+	err := v.at(at, func(inode dirfd.Inode) error {
+		dir, err := dirfd.OpenQuietly(inode.FD, inode.Name, unix.O_DIRECTORY)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(dir)
+		return dirfd.Each(dir, func(dirfd.Entry) { count++ })
+	})
+	switch {
+	case count > 0:
+		return fmt.Errorf("%w: %d pseudo-links have not been flushed; flush them before unmounting", layer.ErrHiddenLinks, count)
+	case errors.Is(err, unix.ENOENT):
+		return nil
+	}
+	return v.errorAt(at, err)
 }

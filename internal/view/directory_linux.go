@@ -1,8 +1,10 @@
 package view
 
 import (
+	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
@@ -37,14 +39,25 @@ func (l location) asPart(id dirfd.ID) part { return part{layerPath{l.dir.layer, 
 // directory is a merged directory: the parts found so far, and the search for the
 // others.
 type directory struct {
+	asAUFS      bool // its names are looked up with the faults of aufs
+	guessedFUSE bool // see guessFUSE
+
 	// mu is taken before that of the parent, or of a directory that lies wholly in
 	// lower layers, and never the other way round.
 	mu    sync.Mutex
 	parts []part
 	rest  search // rest.in is nil once all parts are known
-	// The next two are final only then.
-	sealed  bool // it hides whatever further layers might have at its path
-	renamed bool // it continues under another path
+	// sealedBy is the layer that hides whatever those below have at its path, and
+	// renamedBy the first in which it continues under another path. Either is
+	// AllLayers until such a layer has been found.
+	sealedBy, renamedBy int
+
+	deepProbes atomic.Int64
+	index      atomic.Pointer[[]Name] // all its names, if it is much searched
+}
+
+func newDirectory(parts []part) *directory {
+	return &directory{parts: parts, sealedBy: AllLayers, renamedBy: AllLayers}
 }
 
 // search goes through the parts of a directory, looking for one name.
@@ -54,36 +67,48 @@ type search struct {
 	next int // index of the first part that has not been tried
 }
 
-// advance returns the next location that may hold the name, and whether a listing
-// has shown that it does. After the last, ok is false.
-func (v *View) advance(s *search) (at location, listed, ok bool, err error) {
+// errFurtherDown says that going on would mean looking at more layers than were asked for.
+var errFurtherDown = errors.New("the directory may continue in lower layers")
+
+// advance returns the next location in the topmost so many layers that may hold the
+// name, and whether a listing has shown that it does. After the last, ok is false.
+func (v *View) advance(s *search, layers int) (at location, listed, ok bool, err error) {
 	if err := v.ctx.Err(); err != nil {
 		return location{}, false, false, err
 	}
-	index := max(s.next, s.name.partsListed)
-	position, _ := slices.BinarySearch(s.name.holders, s.next)
-	listed = position < len(s.name.holders)
-	if listed {
-		index = s.name.holders[position]
+	index, listed := s.name.nextHolder(s.next)
+	names := s.in.index.Load()
+	if !listed && names != nil {
+		s.name = Find(*names, s.name.Name)
+		s.name.partsListed = AllLayers
+		index, listed = s.name.nextHolder(s.next)
 	}
-	dir, ok, err := v.part(s.in, index)
-	if ok {
-		s.next = index + 1
+	dir, ok, err := v.part(s.in, index, layers)
+	if !ok {
+		return location{}, false, false, err
 	}
-	return location{dir, s.name.Name}, listed, ok, err
+	if !listed {
+		v.countProbe(s.in, index)
+	}
+	s.next = index + 1
+	return location{dir, s.name.Name}, listed, true, nil
 }
 
-// part returns a directory's part with the given index, if it has so many.
-func (v *View) part(d *directory, index int) (_ part, ok bool, _ error) {
+// part returns a directory's part with the given index, if it has so many. It looks
+// only at the topmost so many layers.
+func (v *View) part(d *directory, index, layers int) (_ part, ok bool, _ error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for index >= len(d.parts) && d.rest.in != nil {
-		if err := v.findNextPart(d); err != nil {
+		if err := v.findNextPart(d, layers); err != nil {
 			return part{}, false, err
 		}
 	}
-	if index >= len(d.parts) {
+	switch {
+	case index >= len(d.parts):
 		return part{}, false, nil
+	case d.parts[index].layer >= layers:
+		return part{}, false, errFurtherDown
 	}
 	err := v.reach(d.parts[index].layer)
 	return d.parts[index], err == nil, err
@@ -98,10 +123,10 @@ func (v *View) addPart(d *directory, p part) error {
 	} else {
 		size += len(p.path)
 	}
-	// The callers of a plain View keep its directories. Those of a guarded one walk
-	// or keep a fixed number, so a running total would mean nothing.
-	if v.guard == nil {
-		if err := v.Reserve(size); err != nil {
+	// The caller of a Lazy View keeps its directories. The others walk or keep a fixed
+	// number, so a running total would mean nothing.
+	if v.opts.Lazy {
+		if err := v.opts.Budget.AddBytes(size); err != nil {
 			return err
 		}
 	}
@@ -109,36 +134,67 @@ func (v *View) addPart(d *directory, p part) error {
 	return nil
 }
 
-// Backdrop says how a merged directory relates to the layers below a given one.
-type Backdrop struct {
-	// Sealed says that it would show nothing of layers added beneath the stack.
-	Sealed bool
+// History says what the Layers have done to a directory of the Lowers.
+type History struct {
+	// Emptied says that they hide all that lies below them at its path.
+	Emptied bool
 	// Renamed says that some of its contents come from another path.
 	Renamed bool
-	parts   []layerPath
 }
 
-// Equal reports whether two directories show the same parts of those layers.
-func (b Backdrop) Equal(other Backdrop) bool { return slices.Equal(b.parts, other.parts) }
-
-// Backdrop returns what dir shows of the layers from top downwards. Anything but a
-// directory shows nothing.
-func (v *View) Backdrop(dir *File, top int) (Backdrop, error) {
-	var backdrop Backdrop
-	if !dir.IsDir() {
-		return backdrop, nil
+// History looks at the Lowers only to follow a rename.
+func (v *View) History(dir *File) (History, error) {
+	if dir.Err != nil {
+		return History{}, dir.Err
 	}
-	for index := 0; ; index++ {
-		p, ok, err := v.part(dir.dir, index)
-		if err != nil {
-			return Backdrop{}, err
-		}
-		if !ok {
-			backdrop.Sealed, backdrop.Renamed = dir.dir.sealed, dir.dir.renamed
-			return backdrop, nil
-		}
-		if p.layer >= top {
-			backdrop.parts = append(backdrop.parts, p.layerPath)
-		}
+	d := dir.dir
+	_, _, err := v.part(d, AllLayers, v.top)
+	if err != nil && !errors.Is(err, errFurtherDown) {
+		return History{}, err
+	}
+	return History{Emptied: d.sealedBy < v.top, Renamed: d.renamedBy < v.top}, nil
+}
+
+// A name that no layer has costs a system call in each part, so looking up every name
+// of a directory would take time quadratic in the layers. Once that has cost about as
+// much as a listing, the directory is listed.
+const (
+	shallowParts      = 3
+	probesBeforeIndex = 512
+	maxIndexedDirs    = 64
+)
+
+// indexedDirs are the directories that have an index, oldest first.
+type indexedDirs struct {
+	mu   sync.Mutex
+	dirs []indexedDir
+}
+
+type indexedDir struct {
+	dir  *directory
+	size int
+}
+
+func (v *View) countProbe(d *directory, part int) {
+	if part < shallowParts || d.deepProbes.Add(1) != probesBeforeIndex {
+		return
+	}
+	// An index only saves time, so a directory that cannot be listed, or not within
+	// the limits, is left to single lookups.
+	names, size, err := v.list(d, AllLayers)
+	if err != nil {
+		return
+	}
+	d.index.Store(&names)
+
+	v.indexed.mu.Lock()
+	defer v.indexed.mu.Unlock()
+	v.indexed.dirs = append(v.indexed.dirs, indexedDir{d, size})
+	if len(v.indexed.dirs) > maxIndexedDirs {
+		oldest := v.indexed.dirs[0]
+		v.indexed.dirs = slices.Delete(v.indexed.dirs, 0, 1)
+		oldest.dir.index.Store(nil)
+		oldest.dir.deepProbes.Store(0)
+		v.opts.Budget.Release(oldest.size)
 	}
 }

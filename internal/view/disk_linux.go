@@ -1,10 +1,15 @@
 package view
 
+// This file gets from a location to its inode, and explains what goes wrong on the way.
+
 import (
-	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 
@@ -12,27 +17,16 @@ import (
 	"github.com/unionkit/unionkit/internal/layer"
 )
 
-// access is what a call needs from the inode that it is made on.
-type access bool
-
-const (
-	needsLookup access = false
-	needsRead   access = true
-)
-
-// at calls use with the inode at a location. It may do so twice.
-func (v *View) at(l location, need access, use func(dirfd.Inode) error) error {
-	if v.guard != nil {
-		return v.atGuarded(l, need, use)
-	}
-	if !l.dir.isDeep() {
-		return v.inodeAt(v.paths[l.dir.layer] + l.path()).WithShortName(use)
+// at calls use with the inode at a location.
+func (v *View) at(l location, use func(dirfd.Inode) error) error {
+	if l.name == "" || v.opts.Lazy && !l.dir.isDeep() {
+		return v.inodeAt(v.layers[l.dir.layer].path + l.path()).WithShortName(use)
 	}
 	dir, err := v.openPart(l.dir)
 	if err != nil {
 		return err
 	}
-	defer v.openDirs.release(dir)
+	defer dir.release()
 	return use(dirfd.Inode{FD: dir.fd, Name: l.name})
 }
 
@@ -43,100 +37,227 @@ func (v *View) inodeAt(path string) dirfd.Inode {
 	return dirfd.Inode{FD: v.workDir, Name: path}
 }
 
-// errorAt says where an error happened. The View asks only for what it has seen,
-// so if that is gone, the layer has changed. It returns nil for nil.
+// errorAt says where an error happened. It returns nil for nil.
 func (v *View) errorAt(l location, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("in %s: %w", v.paths[l.dir.layer], layer.EntryError(l.path(), AsChanged(err)))
+	return fmt.Errorf("in %s: %w", v.layers[l.dir.layer].path, layer.EntryError(l.path(), withRemedy(asChanged(err))))
 }
+
+// signsOfChange are the errors of a name that is gone, or has become a symlink, a file,
+// a socket or a device, or that a server has removed.
+var signsOfChange = []unix.Errno{unix.ENOENT, unix.ELOOP, unix.ENOTDIR, unix.ENXIO, unix.ENODEV, unix.ESTALE}
+
+// asChanged relies on the View's asking only for what it has seen.
+func asChanged(err error) error {
+	var errno unix.Errno
+	if errors.Is(err, layer.ErrChanged) || errors.Is(err, errors.ErrUnsupported) || !errors.As(err, &errno) {
+		return err
+	}
+	if slices.Contains(signsOfChange, errno) {
+		return fmt.Errorf("%w: %w", layer.ErrChanged, err)
+	}
+	return err
+}
+
+// withRemedy tells an ordinary user how to read a file whose mode denies it.
+func withRemedy(err error) error {
+	if !errors.Is(err, unix.EACCES) || errors.Is(err, errNeedsNamespace) || os.Geteuid() == 0 {
+		return err
+	}
+	return fmt.Errorf("%w; %w", err, errNeedsNamespace)
+}
+
+var errNeedsNamespace = errors.New(`reading changes no mode, so run as root of a user namespace that maps the owner, as "unshare -r" does`)
 
 // stat returns the status of what is at a location, if anything is.
 func (v *View) stat(l location) (st unix.Stat_t, exists bool, err error) {
-	err = v.at(l, needsLookup, func(inode dirfd.Inode) (err error) {
-		if v.guard != nil {
-			// The kernel would show what a mount covers, which cannot be reached from here.
-			st, err = v.guard.mounts[l.dir.layer].StatWithin(inode)
-		} else {
-			st, err = inode.Stat()
-		}
+	err = v.at(l, func(inode dirfd.Inode) (err error) {
+		st, err = v.statInode(inode, l.dir.layer)
 		exists = err == nil
-		if errors.Is(err, unix.ENOENT) {
+		if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENAMETOOLONG) {
 			return nil
 		}
 		return err
 	})
-	if err != nil && !errors.Is(err, unix.ENAMETOOLONG) {
-		return st, false, v.errorAt(l, err)
+	if exists {
+		return st, true, nil
 	}
-	return st, exists, nil
+	if err := v.confirmAbsence(l.dir.layer); err != nil {
+		return st, false, err
+	}
+	return st, false, v.errorAt(l, err)
 }
 
-// describe returns the inode at a location with all its attributes, or nil.
-func (v *View) describe(l location) (*File, error) {
-	st, exists, err := v.stat(l)
-	if !exists {
+// statInode refuses a mount point: the kernel would show what the mount covers, which
+// cannot be reached from here.
+func (v *View) statInode(inode dirfd.Inode, index int) (unix.Stat_t, error) {
+	if v.entersMounts() {
+		return inode.Stat()
+	}
+	l := &v.layers[index]
+	st, err := l.mount.StatWithin(inode)
+	if err != nil || !l.onFUSE || st.Mode&unix.S_IFMT != unix.S_IFDIR {
+		return st, err
+	}
+	// The kernel may have cached a time that a copy-up has changed since. Without
+	// statx, the stale time at worst makes a walk fail.
+	const flags = unix.AT_STATX_FORCE_SYNC | unix.AT_SYMLINK_NOFOLLOW | unix.AT_EMPTY_PATH
+	_ = dirfd.RetryEINTR(func() error {
+		return unix.Statx(inode.FD, inode.Name, flags, unix.STATX_BASIC_STATS, new(unix.Statx_t))
+	})
+	return l.mount.StatWithin(inode)
+}
+
+// confirmAbsence makes sure that what a layer lacks is not missing because the layer is.
+func (v *View) confirmAbsence(index int) error {
+	if !v.opts.LongLived {
+		return nil
+	}
+	return v.checkLayer(index)
+}
+
+// CheckUnmodified returns ErrChanged if the topmost part of a directory has gained or
+// lost a name since it was looked up, or has been replaced.
+func (v *View) CheckUnmodified(dir *File) error {
+	if v.opts.Live {
+		return nil
+	}
+	return v.errorAt(dir.location, v.at(dir.location, func(inode dirfd.Inode) error {
+		st, err := v.statInode(inode, dir.Identity.Layer)
+		if err == nil && (dirfd.IDOf(&st) != idOf(&dir.Info) || !inode.ModTime(&st).Equal(dir.ModTime)) {
+			return layer.ErrModified
+		}
+		return err
+	}))
+}
+
+// withListing calls use with a part that is open for reading its names.
+func (v *View) withListing(p part, use func(fd int) error) error {
+	dir := v.openDirs.acquire(func(open part) bool { return open == p })
+	if dir != nil {
+		defer dir.release()
+		if dir.unread.CompareAndSwap(true, false) {
+			return use(dir.fd)
+		}
+	}
+	return v.at(location{p, "."}, func(inode dirfd.Inode) error {
+		fd, err := dirfd.OpenQuietly(inode.FD, inode.Name, unix.O_DIRECTORY)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(fd)
+		return use(fd)
+	})
+}
+
+// isDeep reports whether a directory is better reached from its open parent. The
+// kernel takes a step for each component of a path, so going down a chain by full
+// paths takes time quadratic in its length.
+func (p layerPath) isDeep() bool {
+	const depth = 64
+	return strings.Count(p.path, "/") >= depth
+}
+
+// openDirs holds the parts that were used last.
+type openDirs struct {
+	mu   sync.Mutex
+	dirs []*openDir // the most recently used comes last
+}
+
+// openDir is a descriptor of a part.
+type openDir struct {
+	part   part
+	fd     int
+	unread atomic.Bool  // the descriptor can list the directory, once
+	users  atomic.Int32 // openDirs counts as one
+}
+
+func (d *openDir) release() {
+	if d.users.Add(-1) == 0 {
+		unix.Close(d.fd)
+	}
+}
+
+// acquire returns the latest directory that matches, or nil. The caller must release it.
+func (o *openDirs) acquire(matches func(part) bool) *openDir {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for i, dir := range slices.Backward(o.dirs) {
+		if !matches(dir.part) {
+			continue
+		}
+		if i < len(o.dirs)-1 {
+			o.dirs = append(slices.Delete(o.dirs, i, i+1), dir)
+		}
+		dir.users.Add(1)
+		return dir
+	}
+	return nil
+}
+
+func (o *openDirs) closeAll() {
+	for _, dir := range o.dirs {
+		dir.release()
+	}
+	o.dirs = nil
+}
+
+// keepOpen takes over a descriptor of p. The caller must release the result.
+func (v *View) keepOpen(p part, fd int) *openDir {
+	limit := 16
+	if v.opts.Lazy && v.opts.Format != layer.AUFS {
+		limit = 2 // its lookups go down one layer at a time
+	}
+	o := &v.openDirs
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if len(o.dirs) == limit {
+		o.dirs[0].release()
+		o.dirs = slices.Delete(o.dirs, 0, 1)
+	}
+	dir := &openDir{part: p, fd: fd}
+	dir.users.Store(2)
+	o.dirs = append(o.dirs, dir)
+	return dir
+}
+
+// openPart returns an open part, which the caller must release. Its path may by
+// now lead elsewhere, even out of the layer, so it checks what it has opened.
+func (v *View) openPart(p part) (*openDir, error) {
+	dir := v.openDirs.acquire(func(open part) bool { return open == p })
+	if dir != nil {
+		return dir, nil
+	}
+	fd, err := v.openLayerPath(p.layerPath)
+	if err != nil {
 		return nil, err
 	}
-	return v.describeKnown(l, &st)
-}
-
-// describeKnown is describe for a caller who has the status.
-func (v *View) describeKnown(l location, st *unix.Stat_t) (*File, error) {
-	file := &File{location: l}
-	if v.inspector == nil {
-		file.Info = FromStat(v.format, l.dir.layer, st)
-		return file, nil
+	st, err := dirfd.Inode{FD: fd}.Stat()
+	if err == nil && dirfd.IDOf(&st) != p.id {
+		err = layer.ErrChanged
 	}
-	var acl string
-	err := v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
-		file.Info, err = v.inspector.Describe(inode, l.dir.layer, st)
-		if err != nil || v.guard == nil {
-			return cmp.Or(err, file.Private.RedirectErr)
-		}
-		// An ACL follows the mode, so keep what it was before any was added.
-		index := slices.IndexFunc(file.Xattrs, func(x layer.Xattr) bool { return x.Name == layer.AccessACL })
-		if index >= 0 {
-			acl = cmp.Or(acl, file.Xattrs[index].Value)
-			file.Xattrs[index].Value = acl
-		}
-		return cmp.Or(file.XattrErr(), file.Private.RedirectErr)
-	})
 	if err != nil {
-		return nil, v.errorAt(l, err)
+		unix.Close(fd)
+		return nil, err
 	}
-	if v.fuse {
-		file.Info = layer.AsFUSE(file.Info)
-	}
-	return file, nil
+	return v.keepOpen(p, fd), nil
 }
 
-// readOpaqueAndRedirect reads no more of a directory than it takes to merge it.
-func (v *View) readOpaqueAndRedirect(l location, st *unix.Stat_t) (private layer.PrivateXattrs, err error) {
-	if v.fuse { // which obeys more xattrs than the format's own
-		dir, err := v.describeKnown(l, st)
-		if err != nil {
-			return private, err
+func (v *View) openLayerPath(p layerPath) (fd int, err error) {
+	const flags = unix.O_PATH | unix.O_DIRECTORY
+	if p.isDeep() {
+		parentPath, name := layer.Split(p.path)
+		parent := v.openDirs.acquire(func(open part) bool { return open.layerPath == layerPath{p.layer, parentPath} })
+		if parent != nil {
+			defer parent.release()
+			return dirfd.Open(parent.fd, name, flags, 0)
 		}
-		return dir.Private, nil
 	}
-	err = v.at(l, needsRead, func(inode dirfd.Inode) (err error) {
-		private, err = ReadOpaqueAndRedirect(v.format, inode)
-		return cmp.Or(err, private.RedirectErr)
-	})
-	return private, v.errorAt(l, err)
-}
-
-// openListing opens a part for reading its names.
-func (v *View) openListing(p part) (fd int, err error) {
-	fd = -1
-	err = v.at(location{p, "."}, needsLookup, func(inode dirfd.Inode) (err error) {
-		fd, err = dirfd.OpenQuietly(inode.FD, inode.Name, unix.O_DIRECTORY)
+	err = v.inodeAt(v.layers[p.layer].path + p.path).WithShortName(func(inode dirfd.Inode) (err error) {
+		fd, err = dirfd.Open(inode.FD, inode.Name, flags, 0)
 		return err
 	})
-	if err != nil && fd >= 0 { // a mode could not be restored
-		unix.Close(fd)
-	}
 	return fd, err
 }

@@ -9,14 +9,19 @@ package view
 import (
 	"context"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
+	"path"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/tarstream"
 )
 
 // An FS forgets the directories that it has found when they pass either bound.
@@ -47,16 +52,14 @@ type dirName struct {
 // NewFS returns the FS of at least one layer. The caller must call Close.
 func NewFS(opts Options) (*FS, error) {
 	ctx, stop := context.WithCancel(context.Background())
-	view, err := New(ctx, opts)
+	opts.LongLived = true
+	view, err := Open(ctx, opts)
 	if err != nil {
 		stop()
 		return nil, err
 	}
-	f := &FS{limits: opts.Limits, view: view, stop: stop, cached: map[dirName]*File{}}
+	f := &FS{limits: view.Budget().Limits, view: view, stop: stop, cached: map[dirName]*File{}}
 	f.root, err = view.Root(0)
-	if err == nil {
-		err = opts.Format.CheckRoot(&f.root.Info)
-	}
 	if err != nil {
 		f.Close()
 		return nil, err
@@ -184,7 +187,7 @@ func (f *FS) resolve(name string, last lastSymlink) (*File, error) {
 		case int64(len(trail)) > f.limits.PathDepth:
 			return nil, layer.OverLimit("PathDepth", f.limits.PathDepth)
 		}
-		file, err := f.lookup(current, component)
+		file, err := f.lookup(trail, component)
 		if err != nil {
 			return nil, err
 		}
@@ -208,16 +211,17 @@ func (f *FS) resolve(name string, last lastSymlink) (*File, error) {
 	return trail[len(trail)-1], nil
 }
 
-// lookup returns a file in dir. It remembers directories, since finding their parts
-// takes a system call for each layer.
-func (f *FS) lookup(dir *File, name string) (*File, error) {
+// lookup returns a file in the last directory of trail. It remembers directories, since
+// finding their parts takes a system call for each layer.
+func (f *FS) lookup(trail []*File, name string) (*File, error) {
+	dir := trail[len(trail)-1]
 	f.cacheMu.Lock()
 	file := f.cached[dirName{dir, name}]
 	f.cacheMu.Unlock()
 	if file != nil {
 		return file, nil
 	}
-	file, err := f.view.Lookup(dir, name)
+	file, err := f.view.Lookup(dir, strings.Clone(name))
 	if err != nil {
 		return nil, err
 	}
@@ -225,18 +229,159 @@ func (f *FS) lookup(dir *File, name string) (*File, error) {
 		return nil, unix.ENOENT
 	}
 	if file.IsDir() {
-		f.remember(dirName{dir, strings.Clone(name)}, file)
+		f.remember(append(trail, file))
 	}
 	return file, nil
 }
 
-func (f *FS) remember(key dirName, dir *File) {
+// remember adds the last directory of trail. When it makes room it keeps the others
+// too, since a walk is still in them.
+func (f *FS) remember(trail []*File) {
 	f.cacheMu.Lock()
 	defer f.cacheMu.Unlock()
-	if len(f.cached) >= maxCachedDirs || f.cachedBytes >= maxCachedBytes {
+	first := len(trail) - 1
+	if len(f.cached) >= maxCachedDirs+len(trail) || f.cachedBytes >= maxCachedBytes {
 		clear(f.cached)
-		f.cachedBytes = 0
+		f.cachedBytes, first = 0, 1
 	}
-	f.cached[key] = dir
-	f.cachedBytes += dir.Footprint()
+	for i := first; i < len(trail); i++ {
+		f.cached[dirName{trail[i-1], trail[i].location.name}] = trail[i]
+	}
+	f.cachedBytes += trail[len(trail)-1].Footprint()
+}
+
+// fileInfo is the fs.FileInfo of a file that was asked for by the given path.
+type fileInfo struct {
+	path string
+	file *File
+}
+
+var typeBits = map[byte]fs.FileMode{
+	layer.TypeDir: fs.ModeDir, layer.TypeSymlink: fs.ModeSymlink, layer.TypeFIFO: fs.ModeNamedPipe,
+	layer.TypeBlock: fs.ModeDevice, layer.TypeChar: fs.ModeDevice | fs.ModeCharDevice, layer.TypeSocket: fs.ModeSocket,
+}
+
+func (i fileInfo) Name() string       { return path.Base(i.path) }
+func (i fileInfo) Size() int64        { return i.file.Size + int64(len(i.file.Link)) }
+func (i fileInfo) ModTime() time.Time { return i.file.ModTime }
+func (i fileInfo) IsDir() bool        { return i.file.IsDir() }
+
+func (i fileInfo) Mode() fs.FileMode {
+	mode := typeBits[i.file.Type] | fs.FileMode(i.file.Mode).Perm()
+	if i.file.Mode&unix.S_ISUID != 0 {
+		mode |= fs.ModeSetuid
+	}
+	if i.file.Mode&unix.S_ISGID != 0 {
+		mode |= fs.ModeSetgid
+	}
+	if i.file.Mode&unix.S_ISVTX != 0 {
+		mode |= fs.ModeSticky
+	}
+	return mode
+}
+
+// Sys returns a new *tar.Header.
+func (i fileInfo) Sys() any {
+	entry := i.file.Entry
+	if i.path != "." {
+		entry.Path = i.path
+	}
+	return tarstream.ToTar(&entry)
+}
+
+// regularFile has only those methods of an os.File that cannot change it.
+type regularFile struct {
+	info fileInfo
+	data *os.File
+}
+
+func (f *regularFile) Stat() (fs.FileInfo, error)                { return f.info, nil }
+func (f *regularFile) Read(p []byte) (int, error)                { return f.data.Read(p) }
+func (f *regularFile) ReadAt(p []byte, off int64) (int, error)   { return f.data.ReadAt(p, off) }
+func (f *regularFile) Seek(off int64, whence int) (int64, error) { return f.data.Seek(off, whence) }
+func (f *regularFile) Close() error                              { return f.data.Close() }
+
+// emptyFile is a device, a FIFO or a socket. As in a tar, it has no contents.
+type emptyFile struct {
+	info   fileInfo
+	closed atomic.Bool
+}
+
+func (f *emptyFile) Stat() (fs.FileInfo, error) { return f.info, nil }
+
+func (f *emptyFile) Read([]byte) (int, error) {
+	switch {
+	case f.closed.Load():
+		return 0, &fs.PathError{Op: "read", Path: f.info.path, Err: fs.ErrClosed}
+	case f.info.IsDir():
+		return 0, &fs.PathError{Op: "read", Path: f.info.path, Err: unix.EISDIR}
+	}
+	return 0, io.EOF
+}
+
+func (f *emptyFile) Close() error {
+	if f.closed.Swap(true) {
+		return &fs.PathError{Op: "close", Path: f.info.path, Err: fs.ErrClosed}
+	}
+	return nil
+}
+
+// dirFile is an open directory. It holds no descriptor.
+type dirFile struct {
+	emptyFile
+	fs *FS
+
+	mu     sync.Mutex
+	listed bool
+	unread []Name
+}
+
+// ReadDir implements fs.ReadDirFile. The entries are in order of name.
+func (d *dirFile) ReadDir(count int) (entries []fs.DirEntry, err error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	err = d.fs.do("readdir", d.info.path, func() error {
+		if err := d.list(); err != nil {
+			return err
+		}
+		// The entries hold their xattrs, which a layer can make large.
+		budget, held := d.fs.view.Budget(), 0
+		defer func() { budget.Release(held) }()
+		for len(d.unread) > 0 && (count <= 0 || len(entries) < count) {
+			name := d.unread[0]
+			file, err := d.fs.view.LookupListed(d.info.file, name)
+			if err != nil {
+				return err
+			}
+			if file != nil && file.Err != nil {
+				return file.Err
+			}
+			if err := budget.AddBytes(file.Footprint()); err != nil {
+				return err
+			}
+			held += file.Footprint()
+			d.unread = d.unread[1:]
+			if file != nil {
+				entries = append(entries, fs.FileInfoToDirEntry(fileInfo{path.Join(d.info.path, name.Name), file}))
+			}
+		}
+		return nil
+	})
+	if err == nil && count > 0 && len(entries) == 0 {
+		return nil, io.EOF
+	}
+	return entries, err
+}
+
+func (d *dirFile) list() error {
+	if d.closed.Load() {
+		return fs.ErrClosed
+	}
+	if d.listed {
+		return nil
+	}
+	return d.fs.view.List(d.info.file, AllLayers, func(names []Name) error {
+		d.unread, d.listed = names, true
+		return nil
+	})
 }

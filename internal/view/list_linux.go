@@ -2,6 +2,7 @@ package view
 
 import (
 	"errors"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -14,16 +15,47 @@ import (
 type Name struct {
 	Name string
 	// Among the directory's first partsListed parts, only those with these indexes
-	// have the name. Trying them all would take time quadratic in the layers.
-	holders     []int
-	partsListed int
-	// startsRegular says that the first of them listed a regular file.
-	startsRegular bool
+	// have the name.
+	holders     []int32
+	partsListed int32
+	// listedAs is the DT_* type that the first of them gave it: DT_WHT for a .wh. file.
+	listedAs uint8
 }
 
-// Each calls visit for what is visible in dir, in order of name.
+// nextHolder returns the first part, from the given one on, that may have the name.
+func (n *Name) nextHolder(from int) (index int, listed bool) {
+	position, _ := slices.BinarySearch(n.holders, int32(from))
+	if position < len(n.holders) {
+		return int(n.holders[position]), true
+	}
+	return max(from, int(n.partsListed)), false
+}
+
+// MayBeAbsent reports whether the listing leaves it open that the name is a whiteout
+// or a socket. It overlooks the rare whiteout that is an empty file with an xattr.
+func (n *Name) MayBeAbsent() bool {
+	return n.listedAs != unix.DT_REG && n.listedAs != unix.DT_DIR && n.listedAs != unix.DT_LNK
+}
+
+// Listed reports whether the name comes from a listing that has it.
+func (n *Name) Listed() bool { return len(n.holders) > 0 }
+
+// Find looks for a name in a listing.
+func Find(listing []Name, name string) Name {
+	index, found := slices.BinarySearchFunc(listing, name, func(n Name, name string) int { return strings.Compare(n.Name, name) })
+	if !found {
+		return Name{Name: name}
+	}
+	return listing[index]
+}
+
+// Each calls visit for what is visible in dir, in order of name, as LookupListed gives it.
 func (v *View) Each(dir *File, visit func(name string, file *File) error) error {
-	return v.List(dir, v.layers, func(names []Name) error {
+	return v.each(dir, AllLayers, visit)
+}
+
+func (v *View) each(dir *File, layers int, visit func(name string, file *File) error) error {
+	return v.List(dir, layers, func(names []Name) error {
 		for _, name := range names {
 			file, err := v.LookupListed(dir, name)
 			if err == nil && file != nil {
@@ -48,115 +80,129 @@ func (v *View) HasEntries(dir *File) (bool, error) {
 }
 
 // List calls use with the sorted names that dir has in the topmost so many layers.
-// They count against the View's memory until it returns. Anything but a directory
-// has no names.
+// They count against the budget until it returns. Anything but a directory has no names.
 func (v *View) List(dir *File, layers int, use func([]Name) error) error {
 	if !dir.IsDir() {
 		return use(nil)
 	}
-	l := listing{view: v}
-	defer func() { v.release(l.reserved) }()
-	if err := l.reserve(dir.Footprint()); err != nil {
+	if dir.Err != nil {
+		return dir.Err
+	}
+	if err := v.opts.Budget.AddBytes(dir.Footprint()); err != nil {
 		return err
 	}
-	index := 0
-	for ; ; index++ {
-		p, ok, err := v.part(dir.dir, index)
-		if err != nil {
-			return err
-		}
-		if !ok || p.layer >= layers {
-			break
-		}
-		if err := l.read(p, index); err != nil {
-			return v.errorAt(location{dir: p}, err)
-		}
+	defer v.opts.Budget.Release(dir.Footprint())
+	names, size, err := v.list(dir.dir, layers)
+	if v.opts.Live && errors.Is(err, layer.ErrChanged) {
+		return use(nil)
 	}
-	names, err := l.sorted(index)
 	if err != nil {
 		return err
 	}
+	defer v.opts.Budget.Release(size)
 	return use(names)
+}
+
+// list returns the names, and how much of the budget the caller must release.
+func (v *View) list(d *directory, layers int) (_ []Name, size int, _ error) {
+	l := listing{view: v, dir: d}
+	names, err := l.gather(layers)
+	if err != nil {
+		v.opts.Budget.Release(l.size)
+		return nil, 0, err
+	}
+	return names, l.size, nil
 }
 
 // listing gathers the names in a directory's parts.
 type listing struct {
-	view     *View
-	found    []foundName
-	reserved int
+	view  *View
+	dir   *directory
+	found []foundName
+	size  int
 }
 
 type foundName struct {
-	name      string
-	part      int
-	isRegular bool
+	name     string
+	part     int32
+	listedAs uint8
 }
 
-func (l *listing) reserve(size int) error {
-	err := l.view.Reserve(size)
-	if err == nil {
-		l.reserved += size
-	}
-	return err
-}
-
-// read adds the names in the part with the given index.
-func (l *listing) read(p part, index int) error {
-	fd, err := l.view.openListing(p)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(fd)
-	var buffer [8 << 10]byte
-	for more := true; more; {
-		const overhead = 160 // a foundName in a growing slice, and a Name
-		size := 0
-		more, err = dirfd.ReadEntries(fd, buffer[:], func(entry dirfd.Entry) {
-			name := entry.Name
-			if l.view.hasWhiteoutFiles() {
-				name = layer.DeletedBy(name)
-			}
-			if !l.view.mayShow(name) || l.view.fuse && entry.Name == layer.FUSEMarkerDevice {
-				return // a marker or bookkeeping
-			}
-			l.found = append(l.found, foundName{name, index, entry.Type == unix.DT_REG})
-			size += overhead + len(name)
-		})
+func (l *listing) gather(layers int) ([]Name, error) {
+	for index := int32(0); ; index++ {
+		p, ok, err := l.view.part(l.dir, int(index), layers)
+		if err != nil && !errors.Is(err, errFurtherDown) {
+			return nil, err
+		}
+		if !ok {
+			return l.sorted(index)
+		}
+		err = l.view.withListing(p, func(fd int) error { return l.read(fd, p.layer, index) })
 		if err != nil {
+			return nil, l.view.errorAt(location{dir: p}, err)
+		}
+		if err := l.view.confirmAbsence(p.layer); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// read adds the names in the open part with the given index.
+func (l *listing) read(fd, layerIndex int, index int32) error {
+	const perName = 128 // a foundName in a growing slice, and a Name
+	hasWhiteoutFiles := l.view.hasWhiteoutFiles(layerIndex)
+	hasFUSEMarkers := l.view.opts.FUSE || l.dir.guessedFUSE
+	var buffer [8 << 10]byte
+	for {
+		size := 0
+		more, err := dirfd.ReadEntries(fd, buffer[:], func(entry dirfd.Entry) {
+			found := foundName{entry.Name, index, entry.Type}
+			if hasFUSEMarkers && (entry.Name == layer.FUSEMarkerDevice || entry.Name == layer.OpaqueName) {
+				return
+			}
+			if hasWhiteoutFiles && layer.IsReserved(entry.Name) {
+				found.name, found.listedAs = layer.DeletedBy(entry.Name), unix.DT_WHT
+				if layer.IsReserved(found.name) || !isComponent(found.name) {
+					return // a marker or bookkeeping
+				}
+			}
+			l.found = append(l.found, found)
+			size += perName + len(found.name)
+		})
+		if !more {
 			return err
 		}
-		if err := l.reserve(size); err != nil {
+		if err := l.view.opts.Budget.AddBytes(size); err != nil {
 			return err
 		}
+		l.size += size
 		if err := l.view.ctx.Err(); err != nil {
 			return err
 		}
 	}
-	return nil
 }
 
 // sorted returns each name once, with the parts that have it.
-func (l *listing) sorted(partsListed int) ([]Name, error) {
+func (l *listing) sorted(partsListed int32) ([]Name, error) {
 	err := layer.Sort(l.view.ctx, l.found, func(a, b foundName) int {
 		order := strings.Compare(a.name, b.name)
 		if order != 0 {
 			return order
 		}
-		return a.part - b.part
+		return int(a.part - b.part)
 	})
 	if err != nil {
 		return nil, err
 	}
 	names := make([]Name, 0, len(l.found))
-	holders := make([]int, len(l.found))
+	holders := make([]int32, len(l.found))
 	first := 0
 	for i, found := range l.found {
 		holders[i] = found.part
 		if i+1 == len(l.found) || l.found[i+1].name != found.name {
-			names = append(names, Name{found.name, holders[first : i+1], partsListed, l.found[first].isRegular})
+			names = append(names, Name{found.name, holders[first : i+1], partsListed, l.found[first].listedAs})
 			first = i + 1
 		}
 	}
-	l.found = nil
 	return names, nil
 }

@@ -9,14 +9,17 @@ package view
 // the old path from the root. The layers below are then searched for that instead,
 // and may redirect again. A metacopy file has attributes only. Its data is the next
 // file of its name, or of its redirect, that is not a metacopy file itself.
+//
+// fuse-overlayfs merges in the same way, and in every layer it also obeys whiteouts
+// and markers that are .wh. files, as aufs stores them.
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
 )
 
@@ -25,33 +28,36 @@ func (v *View) lookupOverlay(s search) (*File, error) {
 	if file == nil || err != nil || file.Kind == layer.Whiteout {
 		return nil, err
 	}
-	if !file.IsDir() {
-		if file.Private.Metacopy {
-			file.rest = s
-		}
-		return file, nil
+	if file.IsDir() {
+		return file, v.startDirectory(file, file.asPart(), s)
 	}
-	file.dir = &directory{parts: []part{file.location.asPart(IDOf(&file.Info))}}
-	if err := v.continueBelow(file.dir, file.location, IDOf(&file.Info), file.Private, s); err != nil {
-		return nil, err
+	if file.Private.Metacopy {
+		file.rest = s
 	}
 	return file, nil
+}
+
+func (f *File) asPart() part { return f.location.asPart(idOf(&f.Info)) }
+
+// startDirectory makes a merged directory of its topmost part, which s has just found.
+func (v *View) startDirectory(dir *File, topmost part, s search) error {
+	dir.dir = newDirectory([]part{topmost})
+	if err := v.guessFUSE(dir); err != nil {
+		return err
+	}
+	return v.continueBelow(dir.dir, dir, s)
 }
 
 // findNext describes the next inode of the name, or returns nil after the last.
 func (v *View) findNext(s *search) (*File, error) {
 	for {
-		at, listed, ok, err := v.advance(s)
+		at, listed, ok, err := v.advance(s, AllLayers)
 		if !ok {
 			return nil, err
 		}
-		file, err := v.describe(at)
-		if file != nil || err != nil {
+		file, deleted, err := v.probe(at)
+		if file != nil || deleted || err != nil {
 			return file, err
-		}
-		deleted, err := v.hasFUSEWhiteout(at)
-		if deleted || err != nil {
-			return nil, err
 		}
 		if listed {
 			return nil, v.errorAt(at, unix.ENOENT)
@@ -59,21 +65,33 @@ func (v *View) findNext(s *search) (*File, error) {
 	}
 }
 
-// continueBelow sets where d goes on beneath its last part, which was found at the
-// given location by s and has the given private xattrs.
-func (v *View) continueBelow(d *directory, at location, id dirfd.ID, private layer.PrivateXattrs, s search) error {
-	opaque, err := v.isFUSEOpaque(at, id)
+// probe describes what one layer has of a name, or says that a .wh. file deletes it.
+func (v *View) probe(at location) (file *File, deleted bool, err error) {
+	if v.hasWhiteoutFiles(at.dir.layer) && layer.IsReserved(at.name) {
+		return nil, false, nil
+	}
+	file, err = v.describe(at)
+	if file != nil || err != nil {
+		return file, false, err
+	}
+	deleted, err = v.hasWhiteoutFile(at)
+	return nil, deleted, err
+}
+
+// continueBelow sets where d goes on beneath its last part, which s has just found.
+func (v *View) continueBelow(d *directory, last *File, s search) error {
+	opaque, err := v.isOpaque(last)
 	switch {
 	case err != nil:
 		return err
-	case opaque || private.Opaque:
-		d.rest, d.sealed = search{}, true
+	case opaque:
+		d.rest, d.sealedBy = search{}, last.Identity.Layer
 		return nil
-	case private.Redirect == "":
+	case last.Private.Redirect == "":
 		d.rest = s
 		return nil
 	}
-	source, err := v.redirect(s, at.dir.layer, private.Redirect)
+	source, err := v.redirect(s, last.Identity.Layer, last.Private.Redirect)
 	if err != nil {
 		return err
 	}
@@ -83,9 +101,9 @@ func (v *View) continueBelow(d *directory, at location, id dirfd.ID, private lay
 		return err
 	}
 	if !found {
-		return fmt.Errorf("%w: %q is a renamed directory, and no lower layer has %s", layer.ErrNeedsLowers, at.path(), private.Redirect)
+		return fmt.Errorf("%w: %q is a renamed directory, and no lower layer has %s", layer.ErrNeedsLowers, last.location.path(), last.Private.Redirect)
 	}
-	d.rest, d.renamed = source, true
+	d.rest, d.renamedBy = source, min(d.renamedBy, last.Identity.Layer)
 	return nil
 }
 
@@ -99,47 +117,102 @@ func (v *View) startsWithDirectory(s search) (bool, error) {
 
 // findNextPart tries one more location for a part of d, which is locked. After an
 // error d is as it was, so that the next call fails in the same way.
-func (v *View) findNextPart(d *directory) error {
+func (v *View) findNextPart(d *directory, layers int) error {
 	s := d.rest
-	at, _, ok, err := v.advance(&s)
+	at, _, ok, err := v.advance(&s, layers)
 	if err != nil {
 		return err
 	}
 	if !ok {
-		d.rest, d.sealed = search{}, s.in.sealed
+		d.rest, d.sealedBy = search{}, s.in.sealedBy
 		return nil
 	}
 	// To a caller who cannot see those xattrs, an opaque directory would look ordinary.
-	if err := v.checkReadable(); err != nil {
-		return err
+	if v.layers[d.parts[len(d.parts)-1].layer].format == layer.Overlay {
+		if err := v.checkTrustedXattrs(); err != nil {
+			return err
+		}
 	}
-	st, exists, err := v.stat(at)
-	if err == nil && !exists {
-		exists, err = v.hasFUSEWhiteout(at) // which ends the directory like any file
-	}
+	file, deleted, err := v.probe(at)
 	switch {
 	case err != nil:
 		return err
-	case !exists:
+	case file == nil && !deleted:
 		d.rest = s
 		return nil
-	case st.Mode&unix.S_IFMT != unix.S_IFDIR:
-		d.rest, d.sealed = search{}, true
+	case !file.IsDir():
+		d.rest, d.sealedBy = search{}, at.dir.layer
 		return nil
 	}
-	private, err := v.readOpaqueAndRedirect(at, &st)
-	if err != nil {
-		return err
-	}
 	previous := d.rest
-	if err := v.continueBelow(d, at, dirfd.IDOf(&st), private, s); err != nil {
+	if err := v.continueBelow(d, file, s); err != nil {
 		return err
 	}
-	if err := v.addPart(d, at.asPart(dirfd.IDOf(&st))); err != nil {
+	if err := v.addPart(d, file.asPart()); err != nil {
 		d.rest = previous
 		return err
 	}
 	return nil
+}
+
+// hasWhiteoutFiles reports whether .wh. names in a layer are the format's own.
+func (v *View) hasWhiteoutFiles(index int) bool {
+	return v.opts.FUSE || v.layers[index].format == layer.AUFS
+}
+
+// hasWhiteoutFile reports whether such a file stands beside the location.
+func (v *View) hasWhiteoutFile(at location) (bool, error) {
+	if !v.hasWhiteoutFiles(at.dir.layer) {
+		return false, nil
+	}
+	name := layer.WhiteoutFile(at.name)
+	st, exists, err := v.stat(location{at.dir, name})
+	isMarker := v.opts.FUSE && name == layer.FUSEMarkerDevice && !isRegular(&st)
+	return exists && !isMarker, err
+}
+
+// hasMarker reports whether a part holds a marker file.
+func (v *View) hasMarker(p part) (bool, error) {
+	st, exists, err := v.stat(location{p, layer.OpaqueName})
+	if errors.Is(err, unix.EACCES) {
+		// Without permission to look inside, nothing in it is looked up either.
+		return false, nil
+	}
+	return exists && (isRegular(&st) || !v.opts.FUSE), err
+}
+
+func (v *View) isOpaque(dir *File) (bool, error) {
+	if dir.Private.Opaque || !v.hasWhiteoutFiles(dir.Identity.Layer) {
+		return dir.Private.Opaque, nil
+	}
+	hasMarker, err := v.hasMarker(dir.asPart())
+	if hasMarker || err != nil {
+		return hasMarker, err
+	}
+	return v.hasWhiteoutFile(dir.location)
+}
+
+// guessFUSE recognises an opaque directory of fuse-overlayfs in a layer without a
+// record, by its having both the marker file and an opaque xattr. A container can forge
+// those under the kernel's overlay, so they count only while the root has none of the
+// kernel's marks. It is marked at the first copy-up, and until then all directories
+// are new ones, in which there is nothing to delete.
+func (v *View) guessFUSE(dir *File) error {
+	if !v.layers[dir.Identity.Layer].mayBeFUSE || !dir.Private.Any && len(dir.Xattrs) == 0 {
+		return nil
+	}
+	asFUSE := layer.AsFUSE(dir.Info)
+	if !asFUSE.Private.Opaque {
+		return nil
+	}
+	marker, err := v.describe(location{dir.asPart(), layer.OpaqueName})
+	if marker != nil && layer.IsFUSEFile(&marker.Info) {
+		dir.Info, dir.dir.guessedFUSE = asFUSE, true
+	}
+	if errors.Is(err, unix.EACCES) {
+		return nil
+	}
+	return err
 }
 
 // redirect returns the search that takes over from s after a redirect in the given
@@ -172,12 +245,18 @@ func (v *View) directoryAt(p layerPath) (*directory, error) {
 	if ok {
 		return known.(*directory), nil
 	}
-	found, size, err := v.descend(v.rootFrom(p.layer), p.path)
+	root, err := v.rootFrom(p.layer)
 	if err != nil {
 		return nil, err
 	}
-	const overhead = 128 // of an entry in the map
-	if err := v.Reserve(overhead + len(p.path) + size); err != nil {
+	found, size, err := v.descend(root, p.path)
+	if err != nil {
+		return nil, err
+	}
+	if err := v.opts.Budget.AddBytes(size); err != nil {
+		return nil, err
+	}
+	if err := v.opts.Budget.Remember(p.path); err != nil {
 		return nil, err
 	}
 	v.redirects.Store(p, found)
@@ -218,7 +297,7 @@ func (v *View) findData(file *File) (*File, error) {
 
 func (v *View) findBelowMetacopy(file *File) (source *File, err error) {
 	s, redirect := file.rest, file.Private.Redirect
-	if file.Identity.Layer >= v.layers {
+	if file.Identity.Layer >= v.merged {
 		return nil, nil // a data-only layer has nothing below it
 	}
 	if redirect != "" {
@@ -228,8 +307,8 @@ func (v *View) findBelowMetacopy(file *File) (source *File, err error) {
 		source, err = v.lookup(s)
 	}
 	path, absolute := strings.CutPrefix(redirect, "/")
-	for i := v.layers; absolute && i < len(v.roots) && source == nil && err == nil; i++ {
-		root := &File{dir: &directory{parts: v.roots[i : i+1]}}
+	for i := v.merged; absolute && i < len(v.roots) && source == nil && err == nil; i++ {
+		root := &File{dir: newDirectory(v.roots[i : i+1])}
 		root.Type = layer.TypeDir
 		source, err = v.LookupPath(root, path)
 	}

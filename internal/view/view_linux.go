@@ -1,73 +1,60 @@
 package view
 
 import (
-	"cmp"
 	"context"
-	"slices"
+	"errors"
+	"math"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
+	"github.com/unionkit/unionkit/internal/record"
 )
 
-// Options say which layers to read, and how.
-type Options struct {
-	// Format is that of every layer. Flat layers are whole trees, so they are not
-	// merged: each is read from its own Root.
-	Format layer.Format
-	// FUSE merges the layers as fuse-overlayfs does, unless they are Flat.
-	FUSE bool
-	// Layers are topmost first. DataLayers only hold the data of metacopy files.
-	Layers, DataLayers []string
-	// Limits bound the View's memory and a file's xattrs. Nil means the defaults.
-	Limits *layer.Limits
-	// Guarded is for layers that others may write to, or that are read in full.
-	// See the package comment.
-	Guarded bool
-	// Lazy leaves a layer of a plain View unchecked until a lookup gets down to it.
-	Lazy bool
-	// ContentsOnly is for a caller who only opens the files of Flat layers. Files
-	// then have no time, xattrs or symlink text.
-	ContentsOnly bool
-}
+// AllLayers is more layers than any stack has.
+const AllLayers = math.MaxInt32
 
-// View reads a stack of layer directories. It is safe for concurrent use.
+// View reads a stack of layer directories. They are numbered from the top: Layers,
+// then Lowers, then DataLayers.
 type View struct {
-	ctx       context.Context
-	format    layer.Format
-	fuse      bool
-	limits    *layer.Limits
-	inspector *Inspector // nil with Options.ContentsOnly
+	ctx  context.Context
+	opts Options // completed from the records
 
-	paths  []string // of the layers and then the data-only layers, with a final slash
-	roots  []part   // in the same order
-	layers int      // how many of them are not data-only
-
-	identities []identity // in the same order
+	layers []stackLayer
+	roots  []part
+	top    int // how many Layers there are
+	merged int // the same with Lowers
 
 	// workDir is what relative paths start from, even after the process has moved.
-	workDir int
-	guard   *guard // nil unless the View is guarded
+	workDir      int
+	openDirs     openDirs
+	lacksOpenat2 bool
 
-	openDirs openDirs
+	namespace          func() *namespace
+	checkTrustedXattrs func() error
 
-	checkReadable func() error
-	redirects     sync.Map // from a layerPath to the *directory there
-	memory        atomic.Int64
+	redirects sync.Map // from a layerPath to the *directory there
+	indexed   indexedDirs
+	copiedUp  map[layer.Inode]*File   // see findCopiedLinks
+	numbered  map[layer.Inode][]*File // see tellApart
 }
 
 // File is what the stack shows at one path.
 type File struct {
 	layer.Info
+	// Err says that something is mounted on the name. Nothing else is known then,
+	// except whether it is a directory.
+	Err error
+
 	location location
 	dir      *directory // of a directory
 	rest     search     // of a metacopy file: where to look for its data
-	// fd is a regular file's descriptor while Visit keeps it open.
+	masked   bool       // its owner and mode come from an xattr
+	// fd is a regular file's descriptor, from OpenListed until Close.
 	fd     int
 	isOpen bool
 }
@@ -88,30 +75,6 @@ func (f *File) Footprint() int {
 	return size
 }
 
-// New checks that the layers are directories, unless it is Lazy, and reads nothing in
-// them. Once ctx has ended, the View's methods return its error. The caller must call Close.
-func New(ctx context.Context, opts Options) (*View, error) {
-	v := &View{
-		ctx: ctx, format: opts.Format, limits: cmp.Or(opts.Limits, layer.DefaultLimits()), layers: len(opts.Layers), workDir: unix.AT_FDCWD,
-		fuse: opts.FUSE && opts.Format != layer.Flat, checkReadable: sync.OnceValue(func() error { return CheckReadable(opts.Format) }),
-	}
-	if !opts.ContentsOnly {
-		v.inspector = NewInspector(opts.Format, v.limits)
-	}
-	v.openDirs.limit = openDirLimit(opts)
-	if opts.Guarded {
-		if err := v.checkReadable(); err != nil {
-			return nil, err
-		}
-		v.guard = &guard{mounts: make([]dirfd.Mount, len(opts.Layers)+len(opts.DataLayers))}
-	}
-	if err := v.addLayers(slices.Concat(opts.Layers, opts.DataLayers), opts.Lazy); err != nil {
-		v.Close()
-		return nil, err
-	}
-	return v, nil
-}
-
 // Close releases the descriptors. It must not overlap another call.
 func (v *View) Close() {
 	v.openDirs.closeAll()
@@ -120,75 +83,137 @@ func (v *View) Close() {
 	}
 }
 
-// Reserve counts size bytes of memory against Limits.IndexBytes.
-func (v *View) Reserve(size int) error {
-	if v.memory.Add(int64(size)) > v.limits.IndexBytes {
-		v.release(size)
-		return layer.OverLimit("IndexBytes", v.limits.IndexBytes)
-	}
-	return nil
+// Format returns the stack's format, as it was given or recorded.
+func (v *View) Format() layer.Format { return v.opts.Format }
+
+// Budget returns that of the call.
+func (v *View) Budget() *layer.Budget { return v.opts.Budget }
+
+// Top returns the number of Layers, which is the index of the first of the Lowers.
+func (v *View) Top() int { return v.top }
+
+// HasLowers reports whether any Lowers were given.
+func (v *View) HasLowers() bool { return v.merged > v.top }
+
+// LacksLowers reports whether the lowest layer is recorded as lying on others.
+func (v *View) LacksLowers() bool { return v.layers[v.merged-1].record.OnLowers }
+
+// Record returns a layer's record, which may not exist, with the id maps that hold for it.
+func (v *View) Record(index int) record.Record {
+	l := &v.layers[index]
+	r := l.record
+	r.UIDMap, r.GIDMap = l.ids.uids, l.ids.gids
+	return r
 }
 
-func (v *View) release(size int) { v.memory.Add(-int64(size)) }
+func (v *View) isFlat() bool { return v.opts.Format == layer.Flat }
 
-// Root returns the root of the layers from top downwards, or nil for none. As in
-// the kernel, a root is never opaque.
+func (v *View) rootOf(index int) location { return location{dir: v.roots[index]} }
+
+// Root returns the root of the layers from top downwards, or nil for none.
 func (v *View) Root(top int) (*File, error) {
-	if top >= v.layers {
+	root, err := v.RootAsWritten(top)
+	if root != nil {
+		root.dir.asAUFS = v.opts.Format == layer.AUFS && !v.opts.FUSE
+	}
+	return root, err
+}
+
+// RootAsWritten is Root without the faults of aufs, which can show what a layer has
+// deleted. A layer that is made from the result must not bring that back.
+func (v *View) RootAsWritten(top int) (*File, error) {
+	if top >= v.merged {
 		return nil, nil
 	}
 	if err := v.reach(top); err != nil {
 		return nil, err
 	}
-	at := location{dir: v.roots[top]}
-	root, err := v.describe(at)
+	root, err := v.describe(v.rootOf(top))
 	if err != nil {
 		return nil, err
 	}
 	if root == nil {
-		return nil, v.errorAt(at, unix.ENOENT)
+		return nil, v.errorAt(v.rootOf(top), unix.ENOENT)
 	}
-	root.dir = v.rootFrom(top)
-	return root, nil
+	root.dir, err = v.rootFrom(top)
+	return root, err
 }
 
-func (v *View) rootFrom(top int) *directory {
-	if v.format == layer.Flat {
-		return &directory{parts: v.roots[top : top+1]}
+// rootFrom merges the roots of the layers from top downwards. Kernels ignore a
+// marker there, but fuse-overlayfs obeys it.
+func (v *View) rootFrom(top int) (*directory, error) {
+	if v.isFlat() {
+		return newDirectory(v.roots[top : top+1]), nil
 	}
-	return &directory{parts: v.roots[top:v.layers]}
+	for index := top; v.opts.FUSE && index < v.merged; index++ {
+		if err := v.reach(index); err != nil {
+			return nil, err
+		}
+		root, err := v.describe(v.rootOf(index))
+		if err != nil {
+			return nil, err
+		}
+		hasMarker, err := v.hasMarker(v.roots[index])
+		if err != nil {
+			return nil, err
+		}
+		if hasMarker || root != nil && root.Private.Opaque {
+			d := newDirectory(v.roots[top : index+1])
+			d.sealedBy = index
+			return d, nil
+		}
+	}
+	return newDirectory(v.roots[top:v.merged]), nil
 }
 
 // Lookup returns what is visible as name in dir, or nil.
 func (v *View) Lookup(dir *File, name string) (*File, error) {
-	return v.LookupListed(dir, Name{Name: name})
+	file, err := v.LookupListed(dir, Name{Name: name})
+	if file != nil && file.Err != nil {
+		return nil, file.Err
+	}
+	return file, err
 }
 
 // LookupListed is Lookup for a name from dir's listing. It passes over the layers
-// that are known not to have the name.
+// that are known not to have the name. For a mount point it returns a File with Err,
+// so that a caller who does not want that name can go on.
 func (v *View) LookupListed(dir *File, name Name) (*File, error) {
 	if !dir.IsDir() {
 		return nil, nil
 	}
-	return v.lookup(search{in: dir.dir, name: name})
+	if dir.Err != nil {
+		return nil, dir.Err
+	}
+	file, err := v.lookup(search{in: dir.dir, name: name})
+	switch {
+	case errors.Is(err, dirfd.ErrOtherMount):
+		return mountPoint(name, err), nil
+	case v.opts.Live && errors.Is(err, layer.ErrChanged):
+		return nil, nil
+	case file == nil || err != nil:
+		return nil, err
+	}
+	return v.settleLinks(file)
+}
+
+func mountPoint(name Name, err error) *File {
+	file := &File{Err: err}
+	file.Type = layer.TypeFile
+	if name.listedAs == unix.DT_DIR {
+		file.Type = layer.TypeDir
+	}
+	return file
 }
 
 func (v *View) lookup(s search) (*File, error) {
 	switch {
-	case !v.mayShow(s.name.Name):
+	case !isComponent(s.name.Name):
 		return nil, nil
-	case v.format == layer.AUFS && !v.fuse:
+	case s.in.asAUFS:
 		return v.lookupAUFS(s, false)
 	}
 	return v.lookupOverlay(s)
-}
-
-// hasWhiteoutFiles reports whether .wh. names are the format's own.
-func (v *View) hasWhiteoutFiles() bool { return v.format == layer.AUFS || v.fuse }
-
-// mayShow reports whether the merged tree can have a file of the name.
-func (v *View) mayShow(name string) bool {
-	return isComponent(name) && (!v.hasWhiteoutFiles() || !layer.IsReserved(name))
 }
 
 func isComponent(name string) bool {
@@ -205,4 +230,47 @@ func (v *View) LookupPath(file *File, path string) (*File, error) {
 		}
 	}
 	return file, nil
+}
+
+// Finder looks up paths in some of a view's layers, following no symlink. It keeps
+// the directories on the last path, so the lookups of a walk cost one step each.
+type Finder struct {
+	View  *View
+	top   int
+	names []string // the components of the last path
+	files []*File  // the root, and what each component names
+}
+
+// NewFinder returns a Finder for the layers from top downwards, of which there may
+// be none.
+func NewFinder(view *View, top int) *Finder { return &Finder{View: view, top: top} }
+
+// Find returns what the layers show at a clean path, or nil.
+func (f *Finder) Find(path string) (*File, error) {
+	if f.files == nil {
+		root, err := f.View.Root(f.top)
+		if err != nil {
+			return nil, err
+		}
+		f.files = []*File{root}
+	}
+	if path == "" {
+		return f.files[0], nil
+	}
+	depth := 0
+	for name := range strings.SplitSeq(path, "/") {
+		if !f.files[depth].IsDir() {
+			return nil, nil
+		}
+		if depth == len(f.names) || f.names[depth] != name {
+			file, err := f.View.Lookup(f.files[depth], name)
+			if err != nil {
+				return nil, err
+			}
+			f.names = append(f.names[:depth], strings.Clone(name))
+			f.files = append(f.files[:depth+1], file)
+		}
+		depth++
+	}
+	return f.files[depth], nil
 }

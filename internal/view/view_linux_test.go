@@ -46,7 +46,7 @@ func makeLayers(t *testing.T, layers ...string) (dirs []string) {
 
 func open(ctx context.Context, t *testing.T, opts view.Options) (*view.View, *view.File) {
 	opts.Format = layer.OverlayUser
-	stack, err := view.New(ctx, opts)
+	stack, err := view.Open(ctx, opts)
 	assert.NilError(t, err)
 	t.Cleanup(stack.Close)
 	root, err := stack.Root(0)
@@ -67,7 +67,7 @@ func names(t *testing.T, stack *view.View, root *view.File, path string) (found 
 func TestLowersAreReadOnlyWhenNeeded(t *testing.T) {
 	layers := makeLayers(t, "d/e/top", "d/e/middle", "d/=/nowhere")
 	before := len(layertest.List(t, "/proc/self/fd"))
-	stack, root := open(t.Context(), t, view.Options{Layers: layers})
+	stack, root := open(t.Context(), t, view.Options{Layers: layers, Lazy: true})
 	for _, path := range []string{"d/e/top", "d/e/middle"} {
 		file, err := stack.LookupPath(root, path)
 		assert.NilError(t, err)
@@ -84,11 +84,11 @@ func TestLowersAreReadOnlyWhenNeeded(t *testing.T) {
 }
 
 func TestLayerPathsMayBeRelativeOrSymlinks(t *testing.T) {
-	for _, guarded := range []bool{false, true} {
+	for _, lazy := range []bool{false, true} {
 		layers := makeLayers(t, "d/a", "d/b")
 		t.Chdir(filepath.Dir(layers[0]))
 		assert.NilError(t, os.Symlink(layers[1], "link"))
-		stack, root := open(t.Context(), t, view.Options{Layers: []string{"0", "link"}, Guarded: guarded})
+		stack, root := open(t.Context(), t, view.Options{Layers: []string{"0", "link"}, Lazy: lazy})
 		t.Chdir("/")
 		assert.DeepEqual(t, names(t, stack, root, "d"), []string{"a", "b"})
 	}
@@ -102,8 +102,8 @@ func TestNestedRedirectsAreResolvedOnceAndConcurrently(t *testing.T) {
 		layers[i] = fmt.Sprintf("a/=/a/b a/b/=/a/b a/b/%d", i)
 	}
 	layers[count-1] = "a/b/b/last"
-	for _, guarded := range []bool{false, true} {
-		stack, root := open(t.Context(), t, view.Options{Layers: makeLayers(t, layers...), Guarded: guarded})
+	for _, lazy := range []bool{false, true} {
+		stack, root := open(t.Context(), t, view.Options{Layers: makeLayers(t, layers...), Lazy: lazy, LongLived: true})
 		var group sync.WaitGroup
 		for range 4 {
 			group.Add(1)
@@ -125,7 +125,7 @@ func TestMemoryIsBounded(t *testing.T) {
 		assert.NilError(t, os.MkdirAll(dir, 0o755))
 		assert.NilError(t, os.Link(layers[0]+"/f", fmt.Sprint(dir, "/", i)))
 	}
-	stack, root := open(t.Context(), t, view.Options{Layers: layers, Limits: limits})
+	stack, root := open(t.Context(), t, view.Options{Layers: layers, Budget: &layer.Budget{Limits: limits}})
 	for range 10 { // a listing's memory is given back
 		assert.Equal(t, len(names(t, stack, root, "0")), 10)
 	}
