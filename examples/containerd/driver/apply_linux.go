@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"slices"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -29,17 +30,25 @@ const transferSize = 1 << 20
 // Differ implements containerd's diff.Applier and diff.Comparer. It also serves
 // the mounts of other snapshotters.
 type Differ struct {
-	// AlwaysSync makes every layer durable, and not only those that containerd asks
-	// for. Its transfer service never asks.
-	AlwaysSync bool
+	// NoSync flushes only the layers that containerd asks to have flushed. Its transfer
+	// service never asks, so a power cut can then leave an image with empty files.
+	NoSync bool
 
-	snapshotter *Snapshotter
-	content     content.Store
+	snapshotters []*Snapshotter
+	content      content.Store
 }
 
-// NewDiffer returns the differ for s, with layers in store.
-func NewDiffer(s *Snapshotter, store content.Store) *Differ {
-	return &Differ{snapshotter: s, content: store}
+// NewDiffer returns the differ for s and any more snapshotters, with layers in store.
+func NewDiffer(s *Snapshotter, store content.Store, more ...*Snapshotter) *Differ {
+	return &Differ{snapshotters: append([]*Snapshotter{s}, more...), content: store}
+}
+
+// isTar reports whether a media type is a plain or compressed tar. Any other suffix,
+// such as +lz4 or +encrypted, is for a stream processor.
+func isTar(ctx context.Context, mediaType string) bool {
+	compression, err := images.DiffCompression(ctx, mediaType)
+	_, suffix, _ := strings.Cut(mediaType, "+")
+	return err == nil && (suffix == "" || suffix == compression)
 }
 
 // A blob is a layer in the content store, which can be read more than once.
@@ -57,7 +66,7 @@ func (d *Differ) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mo
 			return ocispec.Descriptor{}, err
 		}
 	}
-	if _, err := images.DiffCompression(ctx, desc.MediaType); err != nil || strings.HasSuffix(desc.MediaType, "+encrypted") {
+	if !isTar(ctx, desc.MediaType) {
 		// This error sends containerd on to its next differ.
 		return ocispec.Descriptor{}, fmt.Errorf("media type %q: %w", desc.MediaType, errdefs.ErrNotImplemented)
 	}
@@ -70,7 +79,7 @@ func (d *Differ) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mo
 		config.Progress = func(int64) {}
 	}
 	config.Progress(0)
-	result, err := d.apply(ctx, blob{layer}, mounts, config.SyncFs || d.AlwaysSync)
+	result, err := d.apply(ctx, blob{layer}, mounts, d.NoSync && !config.SyncFs)
 	if err != nil {
 		return ocispec.Descriptor{}, err
 	}
@@ -80,18 +89,19 @@ func (d *Differ) Apply(ctx context.Context, desc ocispec.Descriptor, mounts []mo
 }
 
 // apply writes straight to an empty upper directory, and otherwise through a mount.
-func (d *Differ) apply(ctx context.Context, layer blob, mounts []mount.Mount, sync bool) (result whiteout.ApplyResult, err error) {
+func (d *Differ) apply(ctx context.Context, layer blob, mounts []mount.Mount, noSync bool) (result whiteout.ApplyResult, err error) {
 	stack, err := parseMounts(mounts)
 	if err != nil {
 		return result, err
 	}
-	opts := applyOptions(formatOf(stack), sync)
+	opts := applyOptions(formatOf(stack), noSync)
 	opts.UIDMap, opts.GIDMap, opts.IDMappedLowers = idMaps(stack)
+	owner := slices.IndexFunc(d.snapshotters, func(s *Snapshotter) bool { return s.owns(stack.Upper) })
 	switch {
 	case stack.Upper != "" && len(stack.Lowers) > 0:
 		opts.Lowers = stack.Lowers
-	case d.snapshotter.owns(stack.Upper):
-		opts.Format = d.snapshotter.format
+	case owner >= 0:
+		opts.Format = d.snapshotters[owner].format
 		r := rebaseOf(stack.Upper)
 		awaitingParent, err := r.contents()
 		if err != nil {
@@ -125,15 +135,14 @@ func applyMounted(ctx context.Context, layer blob, mounts []mount.Mount, opts wh
 	return result, err
 }
 
-// applyOptions follow containerd's own unpacker, which ignores the root entry,
-// drops trusted xattrs, and goes on without what the filesystem cannot store.
-func applyOptions(format whiteout.Format, sync bool) whiteout.ApplyOptions {
+// applyOptions follow containerd's own unpacker, which drops trusted xattrs, and
+// goes on without what the filesystem cannot store.
+func applyOptions(format whiteout.Format, noSync bool) whiteout.ApplyOptions {
 	return whiteout.ApplyOptions{
-		Format:     format,
-		IgnoreRoot: true,
-		AllowLoss:  whiteout.LossDevices | whiteout.LossXattrs,
-		Digest:     true,
-		Sync:       sync,
+		Format:    format,
+		AllowLoss: whiteout.LossDevices | whiteout.LossXattrs,
+		Digest:    true,
+		NoSync:    noSync,
 		Filter: func(h *tar.Header) (bool, error) {
 			dropTrustedXattrs(h)
 			return true, nil

@@ -45,6 +45,11 @@ func (d *Differ) Compare(ctx context.Context, lower, upper []mount.Mount, opts .
 		// This error sends containerd on to its next differ.
 		return desc, fmt.Errorf("media type %q or a custom compressor: %w", desc.MediaType, errdefs.ErrNotImplemented)
 	}
+	for _, mounts := range [][]mount.Mount{lower, upper} { // decline before anything is stored
+		if _, err := parseMounts(mounts); err != nil {
+			return desc, err
+		}
+	}
 	diffOpts := whiteout.DiffOptions{Compression: compression, Digest: true, BlobDigest: true, Filter: commitFilter}
 	limit := cmp.Or(config.SourceDateEpoch, epoch.FromContext(ctx))
 	if limit != nil {
@@ -101,7 +106,8 @@ func writeLayer(ctx context.Context, w io.Writer, lower, upper []mount.Mount, op
 		return result, err
 	}
 	dirs := layersOf(newer)
-	if len(dirs) > 1 && slices.Equal(dirs[1:], layersOf(older)) {
+	// With an index, the upper directory lacks the other names of a changed file.
+	if len(dirs) > 1 && !newer.Index && slices.Equal(dirs[1:], layersOf(older)) {
 		opts.Format, opts.Lowers, opts.DataLowers = formatOf(newer), dirs[1:], newer.DataLowers
 		opts.UIDMap, opts.GIDMap, opts.IDMappedLowers = idMaps(newer)
 		opts.SkipUnchanged = true

@@ -5,25 +5,25 @@ import (
 	"errors"
 	"io"
 	"os"
-	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/diff"
-	"github.com/containerd/containerd/v2/core/diff/apply"
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/containerd/containerd/v2/pkg/labels"
 	"github.com/containerd/containerd/v2/pkg/rootfs"
-	stock "github.com/containerd/containerd/v2/plugins/snapshots/overlay"
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
 	"github.com/opencontainers/image-spec/identity"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 	is "gotest.tools/v3/assert/cmp"
 
-	"github.com/unionkit/unionkit/examples/containerd/driver"
 	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
 )
@@ -51,12 +51,40 @@ func TestApplyTwiceToOneSnapshot(t *testing.T) {
 func TestOtherMediaTypesGoToTheNextDiffer(t *testing.T) {
 	s := newStore(t, memoryDir(t))
 	mounts := s.prepare("new", "")
-	for _, mediaType := range []string{"application/vnd.erofs.layer.v1", ocispec.MediaTypeImageLayerGzip + "+encrypted"} {
+	for _, mediaType := range []string{
+		"application/vnd.erofs.layer.v1", ocispec.MediaTypeImageLayerGzip + "+encrypted",
+		ocispec.MediaTypeImageLayer + "+lz4", ocispec.MediaTypeImageLayer + "+lz4+gzip", images.MediaTypeDockerSchema2LayerGzip + "+enc",
+	} {
 		_, err := s.differ.Apply(s.ctx, s.addBlob(mediaType, []byte("x")), mounts)
 		assert.Check(t, is.ErrorIs(err, errdefs.ErrNotImplemented))
 		_, err = s.differ.Compare(s.ctx, nil, mounts, diff.WithMediaType(mediaType))
 		assert.Check(t, is.ErrorIs(err, errdefs.ErrNotImplemented))
 	}
+}
+
+func TestOtherSnapshottersMountsAreServedOrDeclined(t *testing.T) {
+	s := newStore(t, memoryDir(t))
+	s.addLayer("base", "", "gone")
+	joined := s.prepare("joined", "base")
+	joined[0].Options = []string{strings.Join(joined[0].Options, ","), "nodev,nosuid"}
+	s.apply(joined, ".wh.gone", "new")
+	assert.DeepEqual(t, layertest.Names(t, s.compare(s.view("base"), joined)), []string{".wh.gone", "new"})
+
+	layer, dir := s.addBlob(ocispec.MediaTypeImageLayer, layertest.Tar(t, "a")), memoryDir(t)
+	for _, mounts := range [][]mount.Mount{
+		{{Type: "bind", Source: dir}, {Type: "format/mkdir/bind", Source: "{{ mount 0 }}/upper"}},
+		{{Type: "loop", Source: dir + "/image"}},
+		{{Type: "overlay", Options: []string{"upperdir=" + dir, "xino=unheard-of"}}},
+	} {
+		_, err := s.differ.Apply(s.ctx, layer, mounts)
+		assert.Check(t, is.ErrorIs(err, errdefs.ErrNotImplemented))
+		_, err = s.differ.Compare(s.ctx, nil, mounts)
+		assert.Check(t, is.ErrorIs(err, errdefs.ErrNotImplemented))
+	}
+	// Only our own snapshotter can finish a layer that is unpacked in parallel.
+	_, err := s.differ.Apply(s.ctx, layer, []mount.Mount{{Type: "overlay", Options: []string{"rw", "upperdir=" + dir}}})
+	assert.ErrorIs(t, err, errdefs.ErrNotImplemented)
+	assert.Check(t, is.Len(layertest.List(t, dir), 0))
 }
 
 func TestCompare(t *testing.T) {
@@ -131,6 +159,31 @@ func TestIDMaps(t *testing.T) {
 	assert.ErrorIs(t, err, errdefs.ErrNotFound)
 }
 
+// Without the capability remap-ids, containerd changes the owners in a copy of the
+// image, and passes the labels all the same.
+func TestIDMapsAreNotAppliedToACopy(t *testing.T) {
+	s := newStore(t, testenv.LoopDir(t, "ext4"))
+	s.addLayer("image", "", "a uid=5")
+	s.mounted(s.prepare("remap", "image"), func(root string) error {
+		return errors.Join(os.Chown(root, 100000, 100000), os.Chown(root+"/a", 100005, 100000))
+	})
+	assert.NilError(t, s.Commit(s.ctx, "copy", "remap"))
+	tree := s.tree(s.prepare("container", "copy", withIDMaps("0:100000:65536")))
+	assert.Equal(t, tree.String(), "a uid=100005 gid=100000")
+	assert.Equal(t, tree["."].UID, uint32(100000))
+}
+
+func TestIDMapsAreIgnoredWithoutKernelSupport(t *testing.T) {
+	if !testenv.Alone(t) {
+		return
+	}
+	testenv.DenySyscalls(t, unix.SYS_MOUNT_SETATTR)
+	s := newStore(t, memoryDir(t))
+	assert.DeepEqual(t, s.Capabilities(), []string{"rebase", "only-remap-ids"})
+	s.addLayer("copy", "", "a uid=100005")
+	assert.Equal(t, s.tree(s.prepare("container", "copy", withIDMaps("0:100000:65536"))).String(), "a uid=100005")
+}
+
 // A client may give a pull the snapshot options of the container that it is for.
 func TestImageLayersKeepTheirIDs(t *testing.T) {
 	s := newStore(t, memoryDir(t))
@@ -148,45 +201,4 @@ func TestImageLayersKeepTheirIDs(t *testing.T) {
 	tree := s.tree(s.view(identity.ChainID(chain).String()))
 	assert.Equal(t, tree.String(), "a uid=1, b uid=2")
 	assert.Equal(t, tree["."].UID, uint32(0))
-}
-
-func TestCleanup(t *testing.T) {
-	root := memoryDir(t)
-	s := newStore(t, root)
-	assert.NilError(t, s.Cleanup(s.ctx))
-	s.addLayer("kept", "", "a")
-	s.addLayer("removed", "kept", "b")
-	assert.NilError(t, s.Remove(s.ctx, "removed"))
-	assert.NilError(t, s.Cleanup(s.ctx))
-	assert.DeepEqual(t, layertest.List(t, root+"/snapshots"), []string{"1"})
-}
-
-func TestRootThatNoMountOptionCanName(t *testing.T) {
-	_, err := driver.NewSnapshotter(t.Context(), filepath.Join(memoryDir(t), "a:b"))
-	assert.ErrorContains(t, err, "containerd cannot mount layers in")
-}
-
-// The stock snapshotter and ours take turns on one store.
-func TestStoreOfTheStockSnapshotter(t *testing.T) {
-	root := memoryDir(t)
-	other := newStore(t, memoryDir(t))
-	addStockLayer := func(name, parent string, entries ...string) {
-		sn, err := stock.NewSnapshotter(root)
-		assert.NilError(t, err)
-		defer sn.Close()
-		mounts, err := sn.Prepare(other.ctx, "new", parent)
-		assert.NilError(t, err)
-		layer := other.addBlob(ocispec.MediaTypeImageLayer, layertest.Tar(t, entries...))
-		_, err = apply.NewFileSystemApplier(other.content).Apply(other.ctx, layer, mounts)
-		assert.NilError(t, err)
-		assert.NilError(t, sn.Commit(other.ctx, name, "new"))
-	}
-	addStockLayer("1", "", "d/", "d/old", "a", "b", "c")
-	addStockLayer("2", "1", "d/", "d/.wh..wh..opq", ".wh.a")
-	ours := newStore(t, root)
-	ours.addLayer("3", "2", ".wh.b", "d/ours")
-	assert.NilError(t, ours.Close())
-	addStockLayer("4", "3", "d/theirs")
-	ours = newStore(t, root)
-	assert.Equal(t, ours.tree(ours.view("4")).String(), "c, d/, d/ours, d/theirs")
 }

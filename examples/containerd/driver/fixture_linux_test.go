@@ -35,9 +35,11 @@ func TestMain(m *testing.M) {
 type store struct {
 	*driver.Snapshotter
 	t       *testing.T
+	name    string // by which containerd knows the snapshotter
 	ctx     context.Context
 	content content.Store
 	differ  *driver.Differ
+	applier diff.Applier // of unpack
 }
 
 // memoryDir spares a test the databases' many syncs.
@@ -45,15 +47,20 @@ func memoryDir(t *testing.T) string {
 	t.Helper()
 	testenv.NeedRoot(t)
 	dir := testenv.TempDir(t)
-	testenv.Tmpfs(t, dir, "mode=755")
+	testenv.Tmpfs(t, dir, "mode=755,size=1g")
 	return dir
 }
 
 func newStore(t *testing.T, root string) *store {
 	t.Helper()
-	s := &store{t: t, ctx: namespaces.WithNamespace(t.Context(), "test")}
+	return configuredStore(t, driver.Config{Root: root})
+}
+
+func configuredStore(t *testing.T, config driver.Config) *store {
+	t.Helper()
+	s := &store{t: t, name: "unionkit", ctx: namespaces.WithNamespace(t.Context(), "test")}
 	var err error
-	s.Snapshotter, err = driver.NewSnapshotter(s.ctx, root)
+	s.Snapshotter, err = config.Open(s.ctx)
 	assert.NilError(t, err)
 	t.Cleanup(func() { assert.Check(t, s.Close()) })
 
@@ -67,6 +74,7 @@ func newStore(t *testing.T, root string) *store {
 	assert.NilError(t, db.Init(s.ctx))
 	s.content = db.ContentStore()
 	s.differ = driver.NewDiffer(s.Snapshotter, s.content)
+	s.applier = s.differ
 	return s
 }
 

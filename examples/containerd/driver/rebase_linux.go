@@ -30,7 +30,7 @@ const labelFutureParent = "containerd.io/snapshot/parent-chain-id"
 const (
 	fileApplied = "applied" // the differ has finished
 	fileLayer   = "layer"   // the blob, if it must be applied again
-	fileSync    = "sync"    // containerd asked for durability
+	fileNoSync  = "nosync"  // it need not be flushed
 )
 
 // A rebase is the directory in which the differ tells Commit about one snapshot.
@@ -66,6 +66,7 @@ func (r rebase) discard(ctx context.Context) {
 
 // apply applies a layer whose lowers are not yet known.
 func (r rebase) apply(ctx context.Context, dir string, layer blob, opts whiteout.ApplyOptions) (whiteout.ApplyResult, error) {
+	opts.GuessParents = true
 	result, err := whiteout.Apply(ctx, dir, layer.reader(), opts)
 	again := result.GuessedParents
 	if errors.Is(err, whiteout.ErrNeedsLowers) {
@@ -75,7 +76,7 @@ func (r rebase) apply(ctx context.Context, dir string, layer blob, opts whiteout
 		result, err = whiteout.Apply(ctx, dir, layer.reader(), opts)
 	}
 	if err == nil && again {
-		err = r.keepCopy(layer.reader(), opts.Sync)
+		err = r.keepCopy(layer.reader(), opts.NoSync)
 	}
 	if err != nil {
 		return result, err
@@ -83,16 +84,16 @@ func (r rebase) apply(ctx context.Context, dir string, layer blob, opts whiteout
 	return result, r.mark(fileApplied)
 }
 
-func (r rebase) keepCopy(layer io.Reader, sync bool) error {
+func (r rebase) keepCopy(layer io.Reader, noSync bool) error {
 	file, err := os.Create(r.path(fileLayer))
 	if err != nil {
 		return err
 	}
 	_, err = io.Copy(file, layer)
-	if err := errors.Join(err, file.Close()); err != nil || !sync {
+	if err := errors.Join(err, file.Close()); err != nil || !noSync {
 		return err
 	}
-	return r.mark(fileSync)
+	return r.mark(fileNoSync)
 }
 
 // finishRebase makes dir, which was prepared with no parent, right for the parent
@@ -103,6 +104,8 @@ func (s *Snapshotter) finishRebase(ctx context.Context, dir, parent string) erro
 	switch {
 	case err != nil:
 		return err
+	case has != nil && !has[fileApplied] && s.config.AsOverlayfs:
+		return nil
 	case parent != "" && !has[fileApplied]:
 		// Whatever filled it took it for a base layer, and dropped its whiteouts.
 		return fmt.Errorf("%w: a snapshot can get its parent at commit only if it was prepared with the label %s "+
@@ -111,7 +114,7 @@ func (s *Snapshotter) finishRebase(ctx context.Context, dir, parent string) erro
 	case !has[fileLayer]:
 		return nil
 	}
-	opts := applyOptions(s.format, has[fileSync])
+	opts := applyOptions(s.format, has[fileNoSync])
 	opts.Lowers, err = s.chain(ctx, parent)
 	if err != nil {
 		return err

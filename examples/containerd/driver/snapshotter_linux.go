@@ -6,20 +6,24 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/core/snapshots/storage"
 	"github.com/containerd/errdefs"
+	"github.com/containerd/log"
 
 	"github.com/unionkit/unionkit/overlay"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
+// labelUpperdir is the label that Config.UpperdirLabel asks for.
+const labelUpperdir = "containerd.io/snapshot/overlay.upperdir"
+
 // Snapshotter implements containerd's snapshots.Snapshotter and snapshots.Cleaner.
 type Snapshotter struct {
+	config   Config
 	dir      string // holds a directory for each snapshot
 	db       *storage.MetaStore
 	format   whiteout.Format
@@ -27,48 +31,6 @@ type Snapshotter struct {
 	canIDMap bool
 
 	cleaning sync.Mutex
-}
-
-// NewSnapshotter opens the store in the directory root, making it if need be.
-func NewSnapshotter(ctx context.Context, root string) (*Snapshotter, error) {
-	root, err := filepath.Abs(root)
-	if err != nil {
-		return nil, err
-	}
-	s := &Snapshotter{dir: filepath.Join(root, "snapshots")}
-	if err := os.MkdirAll(s.dir, 0o700); err != nil {
-		return nil, err
-	}
-	features, err := overlay.Probe(ctx, root)
-	if err != nil {
-		return nil, err
-	}
-	format, settings, err := features.Recommend()
-	if err != nil {
-		return nil, err
-	}
-	s.settings, s.canIDMap = settings, features.IDMap == nil
-	s.format, err = whiteout.ParseFormat(format)
-	if err != nil {
-		return nil, err
-	}
-	// Refuse now, and not at the first container, a root that no option can name.
-	if _, err := s.stack(storage.Snapshot{ParentIDs: []string{"2", "1"}}).MountOptions(); err != nil {
-		return nil, fmt.Errorf("containerd cannot mount layers in %s: %w", root, err)
-	}
-	s.db, err = storage.NewMetaStore(filepath.Join(root, "metadata.db"))
-	if err != nil {
-		return nil, err
-	}
-	return s, nil
-}
-
-// Capabilities returns what containerd should be told that s can do.
-func (s *Snapshotter) Capabilities() []string {
-	if s.canIDMap {
-		return []string{snapshots.RebaseCap, "remap-ids"}
-	}
-	return []string{snapshots.RebaseCap}
 }
 
 func (s *Snapshotter) layerDir(id string) string { return filepath.Join(s.dir, id, "fs") }
@@ -106,7 +68,7 @@ func (s *Snapshotter) create(ctx context.Context, kind snapshots.Kind, key, pare
 	}
 	mounts, err := s.mounts(snapshot, info)
 	if err == nil {
-		err = s.makeDirs(ctx, snapshot, info.Labels, mounts)
+		err = s.makeDirs(ctx, snapshot, info, mounts)
 	}
 	if err != nil {
 		return nil, errors.Join(err, s.Remove(ctx, key))
@@ -114,7 +76,7 @@ func (s *Snapshotter) create(ctx context.Context, kind snapshots.Kind, key, pare
 	return mounts, nil
 }
 
-func (s *Snapshotter) makeDirs(ctx context.Context, snapshot storage.Snapshot, labels map[string]string, mounts []mount.Mount) error {
+func (s *Snapshotter) makeDirs(ctx context.Context, snapshot storage.Snapshot, info snapshots.Info, mounts []mount.Mount) error {
 	if snapshot.Kind == snapshots.KindView && len(snapshot.ParentIDs) > 0 {
 		return nil
 	}
@@ -129,20 +91,36 @@ func (s *Snapshotter) makeDirs(ctx context.Context, snapshot storage.Snapshot, l
 	switch {
 	case stack.Work != "":
 		err = os.Mkdir(stack.Work, 0o700)
-	case labels[labelFutureParent] != "":
+	case info.Labels[labelFutureParent] != "":
 		err = os.Mkdir(rebaseOf(dir).dir, 0o700)
 	}
 	if err != nil {
 		return err
 	}
-	// An empty layer gives the directory the mode and owner of the image's root.
-	opts := whiteout.ApplyOptions{Format: s.format, Base: true}
+	// An image's layer is flushed once it has been filled.
+	opts := whiteout.ApplyOptions{Format: s.format, Base: true, NoSync: unpackKey.MatchString(info.Name)}
 	if len(snapshot.ParentIDs) > 0 {
 		opts.Base, opts.Lowers = false, stack.Lowers
 		opts.UIDMap, opts.GIDMap, opts.IDMappedLowers = idMaps(stack)
 	}
-	_, err = whiteout.Apply(ctx, dir, strings.NewReader(""), opts)
-	return err
+	if err := whiteout.NewUpper(ctx, dir, opts); err != nil || opts.NoSync {
+		return err
+	}
+	return s.syncNames(dir)
+}
+
+// syncNames flushes the entries that lead to a snapshot's directory.
+func (s *Snapshotter) syncNames(layerDir string) error {
+	for _, name := range []string{filepath.Dir(layerDir), s.dir} {
+		dir, err := os.Open(name)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(dir.Sync(), dir.Close()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Mounts returns what Prepare or View returned for key.
@@ -183,6 +161,9 @@ func (s *Snapshotter) Commit(ctx context.Context, name, key string, opts ...snap
 			return fmt.Errorf("commit %q: %w", key, err)
 		}
 	}
+	if err := s.syncNames(dir); err != nil {
+		return err
+	}
 	usage, err := diskUsage(ctx, dir)
 	if err != nil {
 		return err
@@ -199,8 +180,23 @@ func (s *Snapshotter) Commit(ctx context.Context, name, key string, opts ...snap
 
 // Stat describes a snapshot.
 func (s *Snapshotter) Stat(ctx context.Context, key string) (snapshots.Info, error) {
-	_, info, _, err := s.lookup(ctx, key)
-	return info, err
+	id, info, _, err := s.lookup(ctx, key)
+	if err != nil {
+		return info, err
+	}
+	return s.label(id, info), nil
+}
+
+// label adds the label that is not stored, since the store may be moved.
+func (s *Snapshotter) label(id string, info snapshots.Info) snapshots.Info {
+	if !s.config.UpperdirLabel {
+		return info
+	}
+	if info.Labels == nil {
+		info.Labels = map[string]string{}
+	}
+	info.Labels[labelUpperdir] = s.layerDir(id)
+	return info
 }
 
 // Usage returns what a snapshot takes on disk, its parents aside.
@@ -229,6 +225,11 @@ func (s *Snapshotter) lookup(ctx context.Context, key string) (id string, info s
 func (s *Snapshotter) Update(ctx context.Context, info snapshots.Info, fieldpaths ...string) (updated snapshots.Info, err error) {
 	err = s.db.WithTransaction(ctx, true, func(ctx context.Context) error {
 		updated, err = storage.UpdateInfo(ctx, info, fieldpaths...)
+		if err != nil {
+			return err
+		}
+		id, _, _, err := storage.GetInfo(ctx, updated.Name)
+		updated = s.label(id, updated)
 		return err
 	})
 	return updated, err
@@ -237,17 +238,33 @@ func (s *Snapshotter) Update(ctx context.Context, info snapshots.Info, fieldpath
 // Walk calls fn for each snapshot that matches one of the filters.
 func (s *Snapshotter) Walk(ctx context.Context, fn snapshots.WalkFunc, filters ...string) error {
 	return s.db.WithTransaction(ctx, false, func(ctx context.Context) error {
-		return storage.WalkInfo(ctx, fn, filters...)
+		return storage.WalkInfo(ctx, func(ctx context.Context, info snapshots.Info) error {
+			if !s.config.UpperdirLabel {
+				return fn(ctx, info)
+			}
+			id, _, _, err := storage.GetInfo(ctx, info.Name)
+			if err != nil {
+				return err
+			}
+			return fn(ctx, s.label(id, info))
+		}, filters...)
 	})
 }
 
-// Remove forgets a snapshot. Its files go at the next Cleanup, which containerd's
-// garbage collector calls.
+// Remove forgets a snapshot. Without Config.SyncRemove its files go at the next
+// Cleanup, which containerd's garbage collector calls.
 func (s *Snapshotter) Remove(ctx context.Context, key string) error {
-	return s.db.WithTransaction(ctx, true, func(ctx context.Context) error {
+	err := s.db.WithTransaction(ctx, true, func(ctx context.Context) error {
 		_, _, err := storage.Remove(ctx, key)
 		return err
 	})
+	if err != nil || !s.config.SyncRemove {
+		return err
+	}
+	if err := s.Cleanup(ctx); err != nil { // the snapshot is gone all the same
+		log.G(ctx).WithError(err).Warn("failed to delete a removed snapshot's files")
+	}
+	return nil
 }
 
 // Cleanup deletes the directories of removed snapshots.

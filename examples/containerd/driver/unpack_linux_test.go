@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"maps"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -13,6 +12,7 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/core/diff"
+	"github.com/containerd/containerd/v2/core/diff/apply"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/core/snapshots"
 	"github.com/containerd/containerd/v2/core/unpack"
@@ -24,6 +24,8 @@ import (
 	"gotest.tools/v3/assert"
 	is "gotest.tools/v3/assert/cmp"
 
+	"github.com/unionkit/unionkit/examples/containerd/driver"
+	"github.com/unionkit/unionkit/examples/internal/storetest"
 	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
@@ -45,10 +47,10 @@ func (s *store) unpack(layers [][]byte, parallel bool, opts ...diff.ApplyOpt) (s
 	assert.NilError(s.t, err)
 
 	unpackerOpts := []unpack.UnpackerOpt{unpack.WithUnpackPlatform(unpack.Platform{
-		SnapshotterKey:          "unionkit",
+		SnapshotterKey:          s.name,
 		Snapshotter:             s.Snapshotter,
 		SnapshotterCapabilities: s.Capabilities(),
-		Applier:                 s.differ,
+		Applier:                 s.applier,
 		ApplyOpts:               opts,
 	})}
 	if parallel {
@@ -65,7 +67,7 @@ func (s *store) unpack(layers [][]byte, parallel bool, opts ...diff.ApplyOpt) (s
 func diffIDs(t *testing.T, layers [][]byte) (ids []digest.Digest) {
 	dir := testenv.TempDir(t)
 	for _, layer := range layers {
-		opts := whiteout.ApplyOptions{Format: whiteout.Flat, Digest: true, AllowLoss: whiteout.LossXattrs}
+		opts := whiteout.ApplyOptions{Format: whiteout.Flat, Digest: true, NoSync: true, SharedStore: true, AllowLoss: whiteout.LossXattrs}
 		result, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(layer), opts)
 		if err != nil {
 			result.Digest = digest.FromBytes(layer).String()
@@ -151,24 +153,33 @@ func TestRebaseRefusesALayerThatWasTakenForABase(t *testing.T) {
 	assert.ErrorIs(t, s.Commit(s.ctx, "top", "next", snapshots.WithParent("base")), errdefs.ErrFailedPrecondition)
 }
 
-// A copy of a mounted filesystem's image is what a power loss would leave.
-func TestSyncedLayersSurviveAPowerLoss(t *testing.T) {
-	for _, name := range []string{"serial", "parallel", "unasked"} {
+// Under this name containerd describes a layer that awaits its parent as an overlay
+// with nothing but an upper directory, to our differ and to its own.
+func TestParallelUnpackAsOverlayfs(t *testing.T) {
+	s := configuredStore(t, driver.Config{Root: memoryDir(t), AsOverlayfs: true})
+	s.name = "overlayfs"
+	layers, want := dependentLayers(t)
+	top, err := s.unpack(layers, true)
+	assert.NilError(t, err)
+	assert.Equal(t, s.tree(s.view(top)).String(), want)
+
+	s.applier = apply.NewFileSystemApplier(s.content)
+	top, err = s.unpack([][]byte{layertest.Tar(t, "gone", "kept"), layertest.Tar(t, ".wh.gone")}, true)
+	assert.NilError(t, err)
+	assert.Equal(t, s.tree(s.view(top)).String(), "kept")
+}
+
+func TestLayersSurviveAPowerCut(t *testing.T) {
+	for _, name := range []string{"serial", "parallel", "asked"} {
 		t.Run(name, func(t *testing.T) {
 			root := testenv.LoopDir(t, "ext4")
 			layers, want := dependentLayers(t)
 			before := newStore(t, root)
-			before.differ.AlwaysSync = name == "unasked"
-			top, err := before.unpack(layers, name == "parallel", diff.WithSyncFs(name != "unasked"))
+			before.differ.NoSync = name == "asked"
+			top, err := before.unpack(layers, name == "parallel", diff.WithSyncFs(name == "asked"))
 			assert.NilError(t, err)
 
-			after := testenv.TempDir(t)
-			const script = `cp --sparse=always "$1/../../image" image && mkdir disk && mount -o loop image disk`
-			cmd := exec.Command("sh", "-c", script, "sh", root)
-			cmd.Dir = after
-			out, err := cmd.CombinedOutput()
-			assert.NilError(t, err, "%s", out)
-			s := newStore(t, filepath.Join(after, "disk", filepath.Base(root)))
+			s := newStore(t, storetest.CutPower(t, root))
 			assert.Equal(t, s.tree(s.view(top)).String(), want)
 		})
 	}

@@ -1,3 +1,3 @@
-// Package storetest pulls layers into a project's own layer store and pushes them
-// back, once with its stock driver and once with ours.
+// Package storetest has the tests that the adapters share. Most run in a host's own
+// layer store, once with its stock driver and once with ours.
 package storetest

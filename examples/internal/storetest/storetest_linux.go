@@ -14,7 +14,6 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
-	"github.com/unionkit/unionkit/internal/testenv"
 )
 
 // A Store is podman's or moby's layer store, with one driver.
@@ -25,17 +24,19 @@ type Store interface {
 	Push(id string) (io.ReadCloser, error)
 	// Mount mounts a container on the layer until the test ends.
 	Mount(t *testing.T, id string) (root string)
-}
+	DeleteLayer(t *testing.T, id string)
 
-// TempDir returns a directory for a store. It is a tmpfs if that can hold any layer,
-// since each unmount of an overlay flushes the whole filesystem of its upper.
-func TempDir(t testing.TB) string {
-	testenv.NeedRoot(t)
-	dir := testenv.TempDir(t)
-	if testenv.KernelHas(t, testenv.TmpfsUserXattrs) {
-		testenv.Tmpfs(t, dir, "mode=755")
-	}
-	return dir
+	// Create makes a container on the layer top, and the rest take its name.
+	Create(t *testing.T, container, top string)
+	Start(t *testing.T, container string) (root string)
+	Stop(t *testing.T, container string)
+	// Commit returns a tar of the container's changes.
+	Commit(t *testing.T, container string) []byte
+	Delete(t *testing.T, container string)
+	// RemoveFiles is the driver's part of Delete. The host's own may need free space.
+	RemoveFiles(t *testing.T, container string)
+
+	Close(t testing.TB)
 }
 
 // CanReach reports whether a user of the group gid who owns nothing may pass through
@@ -58,9 +59,10 @@ func CanReach(t *testing.T, gid uint32, top, path string) bool {
 // A trip is how far a stack came.
 type trip struct {
 	top     string
-	pulled  int     // layers, before the first that was refused
-	pullErr error   // why that one was
-	pushErr []error // for each layer that was pulled
+	pulled  int      // layers, before the first that was refused
+	pullErr error    // why that one was
+	pushErr []error  // for each layer that was pulled
+	pushed  []Pulled // those without an error
 }
 
 func travel(store Store, layers [][]byte) trip {
@@ -73,7 +75,11 @@ func travel(store Store, layers [][]byte) trip {
 		}
 		result.top = id
 		result.pulled++
-		result.pushErr = append(result.pushErr, CheckPush(store, id, diffID))
+		err = CheckPush(store, id, diffID)
+		result.pushErr = append(result.pushErr, err)
+		if err == nil {
+			result.pushed = append(result.pushed, Pulled{id, diffID})
+		}
 	}
 	return result
 }
@@ -165,4 +171,12 @@ func debian(t *testing.T, ours, stock Store) {
 		trees = append(trees, tree)
 	}
 	assert.DeepEqual(t, trees[0], trees[1])
+}
+
+// PullAll pulls a stack, and returns the ids of the layers that can be pushed back.
+func PullAll(store Store, layers [][]byte) (ids []string) {
+	for _, layer := range travel(store, layers).pushed {
+		ids = append(ids, layer.ID)
+	}
+	return ids
 }

@@ -1,5 +1,5 @@
-// Containerd-unionkit is containerd with the snapshotter and differ "unionkit"
-// built in.
+// Containerd-unionkit is containerd with unionkit in place of the snapshotter
+// "overlayfs" and the differ "walking". It also has both under the name "unionkit".
 package main
 
 import (
@@ -14,6 +14,7 @@ import (
 )
 
 func main() {
+	plugin.TakeOver()
 	plugin.Register("unionkit")
 	if err := command.App().Run(context.Background(), os.Args); err != nil {
 		log.Fatal(err)

@@ -5,7 +5,8 @@
 //
 // The image is busybox and one gzip layer that holds the tree. The daemons take
 // turns, in an order that rotates, and each figure is the median time of a whole
-// ctr command, begun after a sync.
+// ctr command, begun after a sync. Each daemon has its defaults: ours flush every
+// layer, and the stock one flushes none.
 package main
 
 import (
@@ -71,7 +72,7 @@ func measure(ctx context.Context) (err error) {
 		return fmt.Errorf("stock containerd is at its fastest with igzip, from the package isal: %w", err)
 	}
 	var contenders []*contender
-	for _, mode := range []node.Mode{node.Stock, node.BuiltIn, node.Proxy} {
+	for _, mode := range []node.Mode{node.Stock, node.TakenOver, node.Proxy} {
 		n, startErr := node.Start(ctx, mode)
 		if startErr != nil {
 			return startErr

@@ -1,7 +1,7 @@
 // Unionkit-proxy serves unionkit's snapshotter and differ to an unmodified
 // containerd, as proxy plugins.
 //
-//	unionkit-proxy -root DIR -listen SOCKET -containerd SOCKET [-sync] [-lease DURATION]
+//	unionkit-proxy -root DIR -listen SOCKET -containerd SOCKET [FLAG...]
 package main
 
 import (
@@ -37,11 +37,13 @@ import (
 )
 
 var (
-	root       = flag.String("root", "", "the `DIR` that holds the snapshots")
-	socket     = flag.String("listen", "", "the `SOCKET` to serve on")
-	daemon     = flag.String("containerd", "", "containerd's `SOCKET`, for its content store")
-	alwaysSync = flag.Bool("sync", false, "make every layer durable, whether or not containerd asks")
-	leaseTime  = flag.Duration("lease", time.Hour, "how long a new layer is kept though nothing refers to it")
+	root          = flag.String("root", "", "the `DIR` that holds the snapshots")
+	socket        = flag.String("listen", "", "the `SOCKET` to serve on")
+	daemon        = flag.String("containerd", "", "containerd's `SOCKET`, for its content store")
+	alwaysSync    = flag.Bool("sync", true, "make every layer durable, whether or not containerd asks")
+	mountOptions  = flag.String("mount-options", "", "a `LIST` of options for every overlay mount, as in mount_options")
+	upperdirLabel = flag.Bool("upperdir-label", false, "label each snapshot with its directory, as upperdir_label does")
+	leaseTime     = flag.Duration("lease", time.Hour, "how long a new layer is kept though nothing refers to it")
 )
 
 func main() {
@@ -58,7 +60,11 @@ func main() {
 func serve() error {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
 	defer stop()
-	snapshotter, err := driver.NewSnapshotter(ctx, *root)
+	config := driver.Config{Root: *root, UpperdirLabel: *upperdirLabel, SlowChown: true}
+	if *mountOptions != "" {
+		config.MountOptions = []string{*mountOptions}
+	}
+	snapshotter, err := config.Open(ctx)
 	if err != nil {
 		return err
 	}
@@ -69,7 +75,7 @@ func serve() error {
 	}
 	defer conn.Close()
 	differ := driver.NewDiffer(snapshotter, contentproxy.NewContentStore(conn))
-	differ.AlwaysSync = *alwaysSync
+	differ.NoSync = !*alwaysSync
 	comparer := leasingComparer{differ, leasesproxy.NewLeaseManager(leasesapi.NewLeasesClient(conn)), *leaseTime}
 
 	server := grpc.NewServer(grpc.UnaryInterceptor(forwardNamespace))

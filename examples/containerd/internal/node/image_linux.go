@@ -64,7 +64,7 @@ func (img Image) Blobs() (ocispec.Descriptor, map[digest.Digest][]byte, error) {
 	manifest := ocispec.Manifest{Versioned: schemaVersion, MediaType: ocispec.MediaTypeImageManifest}
 	config := ocispec.Image{
 		Platform: ocispec.Platform{OS: "linux", Architecture: runtime.GOARCH},
-		Config:   ocispec.ImageConfig{Env: []string{"PATH=/bin"}},
+		Config:   ocispec.ImageConfig{Env: []string{"PATH=/bin"}, Cmd: []string{"sleep", "3600"}},
 		RootFS:   ocispec.RootFS{Type: "layers"},
 	}
 	for _, layer := range img {

@@ -9,6 +9,7 @@ package node
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	_ "embed"
 	"errors"
@@ -21,6 +22,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"text/template"
@@ -33,7 +35,7 @@ import (
 const Namespace = "unionkit"
 
 // buildTags leave out the parts of containerd that a node does not use.
-const buildTags = "no_cri,no_btrfs,no_devmapper,no_zfs,no_tracing,no_dynamic_plugins"
+const buildTags = "no_btrfs,no_devmapper,no_zfs,no_tracing,no_dynamic_plugins"
 
 // maxTempDir leaves room for "/node0123456789/s" in containerd's 42 characters.
 const maxTempDir = 25
@@ -44,7 +46,8 @@ type Mode string
 // The modes.
 const (
 	Stock      Mode = "stock"       // containerd's own overlayfs and walking differ
-	BuiltIn    Mode = "built in"    // ours, linked into the daemon
+	TakenOver  Mode = "taken over"  // ours in their place, with the same configuration
+	BuiltIn    Mode = "built in"    // ours, linked into the daemon as "unionkit"
 	Proxy      Mode = "proxy"       // ours, beside an unmodified daemon
 	DifferOnly Mode = "differ only" // containerd's overlayfs, with our differ as a proxy
 )
@@ -56,6 +59,11 @@ var configTemplate string
 type Node struct {
 	Dir  string
 	Mode Mode
+
+	// These take effect at Restart.
+	Extra        string // a configuration file for the daemon to import
+	Unconfigured bool   // leaves it to Extra to choose the mode's plugins
+	CRI          bool   // builds and starts the daemon with CRI, which takes minutes more
 
 	daemon, proxy *process
 	containers    atomic.Int64 // how many have been run
@@ -94,13 +102,16 @@ func (n *Node) Restart(ctx context.Context, mode Mode) error {
 	n.proxy.kill()
 	n.Mode = mode
 	daemon := "containerd"
-	if mode == BuiltIn {
+	if mode == BuiltIn || mode == TakenOver {
 		daemon = "containerd-unionkit"
 	}
 	for _, tool := range []string{daemon, "ctr", "containerd-shim-runc-v2"} {
-		if err := n.install(ctx, tool); err != nil {
+		if err := n.install(ctx, tool, n.CRI && tool == daemon); err != nil {
 			return err
 		}
+	}
+	if err := os.WriteFile(n.path("extra.toml"), []byte(cmp.Or(n.Extra, "version = 4")), 0o600); err != nil {
+		return err
 	}
 	var config bytes.Buffer
 	if err := template.Must(template.New("").Parse(configTemplate)).Execute(&config, n); err != nil {
@@ -114,7 +125,8 @@ func (n *Node) Restart(ctx context.Context, mode Mode) error {
 			return err
 		}
 	}
-	cmd := exec.Command("sh", "-c", `mount -t proc proc /proc && exec "$@"`, "sh", n.path("bin", daemon), "--config", n.path("config.toml"))
+	const prepare = `mount -t proc proc /proc && busybox ip link set lo up && exec "$@"`
+	cmd := exec.Command("sh", "-c", prepare, "sh", n.path("bin", daemon), "--config", n.path("config.toml"))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWPID, Unshareflags: syscall.CLONE_NEWNS | syscall.CLONE_NEWNET}
 	var err error
 	n.daemon, err = n.serve(ctx, cmd, n.Address())
@@ -123,7 +135,7 @@ func (n *Node) Restart(ctx context.Context, mode Mode) error {
 
 // StartProxy starts the proxy plugin, as Start does, after KillProxy.
 func (n *Node) StartProxy(ctx context.Context) error {
-	if err := n.install(ctx, "unionkit-proxy"); err != nil {
+	if err := n.install(ctx, "unionkit-proxy", false); err != nil {
 		return err
 	}
 	socket := n.path("proxy.sock")
@@ -175,7 +187,7 @@ func (n *Node) HasProxy() bool { return n.Mode == Proxy || n.Mode == DifferOnly 
 // Snapshotter returns the name of the node's snapshotter.
 func (n *Node) Snapshotter() string {
 	switch n.Mode {
-	case Stock, DifferOnly:
+	case Stock, TakenOver, DifferOnly:
 		return "overlayfs"
 	}
 	return "unionkit"
@@ -184,7 +196,7 @@ func (n *Node) Snapshotter() string {
 // Differ returns the name of the node's differ.
 func (n *Node) Differ() string {
 	switch n.Mode {
-	case Stock:
+	case Stock, TakenOver:
 		return "walking"
 	case BuiltIn:
 		return "unionkit"
@@ -200,26 +212,46 @@ func (n *Node) SnapshotsDir() string {
 	return n.path("root", "io.containerd.snapshotter.v1."+n.Snapshotter(), "snapshots")
 }
 
-// install links to one of the tools in go.mod, which Go builds once and caches.
-func (n *Node) install(ctx context.Context, tool string) error {
+// install links to one of the tools in go.mod.
+func (n *Node) install(ctx context.Context, tool string, withCRI bool) error {
+	program, err := build(ctx, tool, withCRI)
+	if err != nil {
+		return err
+	}
 	link := n.path("bin", tool)
-	if _, err := os.Lstat(link); err == nil {
-		return nil
+	if err := os.Remove(link); err != nil && !errors.Is(err, os.ErrNotExist) {
+		return err
+	}
+	return os.Symlink(program, link)
+}
+
+// built saves asking the go command again, which takes half a second.
+var built sync.Map
+
+// build returns the path of a tool, which Go builds once and caches.
+func build(ctx context.Context, tool string, withCRI bool) (string, error) {
+	tags := buildTags
+	if !withCRI {
+		tags += ",no_cri"
+	}
+	if program, known := built.Load(tool + tags); known {
+		return program.(string), nil
 	}
 	// The first answer after a build may name a temporary file that is gone already.
 	for range 2 {
 		cmd := exec.CommandContext(ctx, "go", "tool", "-n", tool)
-		cmd.Env = append(os.Environ(), "GOFLAGS=-buildvcs=false -tags="+buildTags)
+		cmd.Env = append(os.Environ(), "GOFLAGS=-buildvcs=false -tags="+tags)
 		out, err := Output(cmd)
 		if err != nil {
-			return err
+			return "", err
 		}
 		program := strings.TrimSpace(string(out))
 		if _, err := os.Stat(program); err == nil {
-			return os.Symlink(program, link)
+			built.Store(tool+tags, program)
+			return program, nil
 		}
 	}
-	return fmt.Errorf("go tool left no executable for %s", tool)
+	return "", fmt.Errorf("go tool left no executable for %s", tool)
 }
 
 func (n *Node) environment() []string {

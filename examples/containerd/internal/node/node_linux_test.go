@@ -55,6 +55,13 @@ func start(t *testing.T, mode node.Mode) daemon {
 	return daemon{n, t, busybox}
 }
 
+// restart restarts the node with more lines of configuration.
+func (d daemon) restart(mode node.Mode, extra ...string) {
+	d.t.Helper()
+	d.Extra = "version = 4\n" + strings.Join(extra, "\n")
+	assert.NilError(d.t, d.Restart(d.t.Context(), mode))
+}
+
 func (d daemon) output(cmd *exec.Cmd) string {
 	d.t.Helper()
 	out, err := node.Output(cmd)
@@ -105,7 +112,7 @@ func (d daemon) lifecycle(img node.Image, runFlags ...string) {
 }
 
 func TestLifecycle(t *testing.T) {
-	for _, mode := range []node.Mode{node.Proxy, node.BuiltIn, node.DifferOnly} {
+	for _, mode := range []node.Mode{node.Proxy, node.BuiltIn, node.TakenOver, node.DifferOnly} {
 		t.Run(string(mode), func(t *testing.T) {
 			d := start(t, mode)
 			d.lifecycle(node.Image{d.busybox})
@@ -202,20 +209,6 @@ func TestNewLayerOutlivesACollection(t *testing.T) {
 	layer := digest.FromString(d.ctr("snapshots", "diff", "first"))
 	d.ctr("images", "rm", "--sync", "localhost/base:1")
 	assert.Assert(t, is.Contains(d.ctr("content", "ls", "--quiet"), layer.String()))
-}
-
-// Images and containers that the stock plugins made go on working under our differ.
-func TestDifferTakesOverAStockStore(t *testing.T) {
-	d := start(t, node.Stock)
-	assert.NilError(t, d.Import(t.Context(), "localhost/base:1", node.Image{d.busybox}))
-	d.run("localhost/base:1", "old", "rm", "/etc/group")
-	assert.NilError(t, d.Restart(t.Context(), node.DifferOnly))
-	layer := d.ctr("snapshots", "diff", "--media-type", "application/vnd.oci.image.layer.v1.tar", "old")
-	assert.DeepEqual(t, layertest.Names(t, []byte(layer)), []string{"etc/", "etc/.wh.group"})
-
-	// Our snapshotter unpacks the image again from the content store.
-	assert.NilError(t, d.Restart(t.Context(), node.Proxy))
-	assert.Equal(t, d.run("--rm", "localhost/base:1", "new", "ls", "/etc"), "group\npasswd\n")
 }
 
 func TestCloseRemovesARunningContainer(t *testing.T) {

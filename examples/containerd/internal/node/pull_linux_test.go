@@ -6,7 +6,6 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"os/exec"
 	"path"
 	"path/filepath"
 	"runtime"
@@ -31,9 +30,6 @@ func (d daemon) listen() (listener net.Listener) {
 		runtime.LockOSThread() // for good, so that the thread ends with the goroutine
 		err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET)
 		if err == nil {
-			err = exec.Command("busybox", "ip", "link", "set", "lo", "up").Run()
-		}
-		if err == nil {
 			listener, err = net.Listen("tcp", "127.0.0.1:0")
 		}
 		done <- err
@@ -42,9 +38,9 @@ func (d daemon) listen() (listener net.Listener) {
 	return listener
 }
 
-// serveImage runs a registry that holds the lowest layer back until all the others
-// have been applied, which only a parallel unpack does. It returns the image's name.
-func (d daemon) serveImage(img node.Image) string {
+// serveImage runs a registry, and returns the image's name. With parallel it holds the
+// lowest layer back until all the others have been applied, which a serial unpack never does.
+func (d daemon) serveImage(img node.Image, parallel bool) string {
 	manifest, blobs, err := img.Blobs()
 	assert.NilError(d.t, err)
 	othersApplied := func() bool {
@@ -54,7 +50,7 @@ func (d daemon) serveImage(img node.Image) string {
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		id := digest.Digest(path.Base(r.URL.Path))
 		deadline := time.Now().Add(time.Minute)
-		for id == digest.FromBytes(img[0]) && !othersApplied() {
+		for parallel && id == digest.FromBytes(img[0]) && !othersApplied() {
 			if time.Now().After(deadline) {
 				http.NotFound(w, r)
 				return
@@ -71,14 +67,17 @@ func (d daemon) serveImage(img node.Image) string {
 }
 
 func TestParallelPull(t *testing.T) {
-	for _, mode := range []node.Mode{node.Proxy, node.BuiltIn} {
+	for _, mode := range []node.Mode{node.Proxy, node.BuiltIn, node.TakenOver} {
 		t.Run(string(mode), func(t *testing.T) {
 			d := start(t, mode)
+			if mode == node.TakenOver {
+				d.restart(mode, `plugins."io.containerd.transfer.v1.local".max_concurrent_unpacks = 3`)
+			}
 			name := d.serveImage(node.Image{
 				d.busybox,
 				layertest.Tar(t, "etc/", "etc/.wh.group", "usr/", "usr/lib/", "lib link=usr/lib", "tmp/ mode=1777"),
 				layertest.Tar(t, "lib/x data=through", "tmp/y", "users hard=etc/passwd"),
-			})
+			}, true)
 			d.ctr("images", "pull", "--plain-http", name)
 			const inspect = "ls /etc; stat -c %a /tmp; grep -c app /users; cat /usr/lib/x"
 			assert.Equal(t, d.run("--rm", name, "pulled", "sh", "-ec", inspect), "passwd\n1777\n1\nthrough")
