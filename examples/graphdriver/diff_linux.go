@@ -49,11 +49,8 @@ func (d *driver) ApplyDiff(id, parent string, tar io.Reader) (int64, error) {
 	result, err := d.store.Pull(ctx, id, junkIgnored{tar}, whiteout.ApplyOptions{
 		UIDMap: d.ids.UIDs,
 		GIDMap: d.ids.GIDs,
-		Sync:   true,
-		// moby's own drivers ignore the entry for /, and go on without a device or
-		// an xattr that cannot be stored.
-		IgnoreRoot: true,
-		AllowLoss:  whiteout.LossDevices | whiteout.LossXattrs,
+		// moby's own drivers go on without a device or an xattr that cannot be stored.
+		AllowLoss: whiteout.LossDevices | whiteout.LossXattrs,
 	})
 	for _, loss := range result.Losses {
 		log.L.WithFields(log.Fields{"layer": id, "path": loss.Path, "xattr": loss.Xattr}).WithError(loss.Err).Warn("not stored")

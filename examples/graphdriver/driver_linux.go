@@ -1,143 +1,139 @@
 package graphdriver
 
 import (
-	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 
 	moby "github.com/docker/docker/daemon/graphdriver"
-	"github.com/moby/sys/user"
+	"github.com/docker/docker/quota"
+	"github.com/docker/go-units"
 
+	"github.com/unionkit/unionkit/examples/internal/hostmount"
 	"github.com/unionkit/unionkit/examples/internal/layerstore"
-	"github.com/unionkit/unionkit/unionmount"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
-// The names under which the drivers are registered.
-const (
-	Overlay = "unionkit-overlay"
-	AUFS    = "unionkit-aufs"
-)
-
-func init() {
-	register(Overlay, probeOverlay)
-	register(AUFS, probeAUFS)
-}
-
-// moby's interface has no contexts.
-var ctx = context.Background()
+// committedFile marks a layer that another lies on, and that is mounted read-only.
+const committedFile = "/committed"
 
 type driver struct {
 	filesystem
-	name   string
-	store  *layerstore.Store
-	ids    layerstore.IDs
-	labels sync.Map // by id, that of the latest mount
+	registered string
+	store      *layerstore.Store
+	ids        layerstore.IDs
+	quota      quota.Quota // of a container that names none
+	projectIDs sync.Mutex  // held while one is chosen
 }
 
-func register(name string, probe func(context.Context, string) (filesystem, error)) {
-	err := moby.Register(name, func(home string, options []string, mapping user.IdentityMapping) (moby.Driver, error) {
-		if len(options) > 0 {
-			return nil, fmt.Errorf("%s takes no options; remove %q", name, options[0])
-		}
-		ids := layerstore.IDs{UIDs: idMaps(mapping.UIDMaps), GIDs: idMaps(mapping.GIDMaps)}
-		if err := os.MkdirAll(home, 0o711); err != nil {
-			return nil, err
-		}
-		if err := ids.Restrict(home); err != nil {
-			return nil, err
-		}
-		found, err := probe(ctx, home)
-		if errors.Is(err, errors.ErrUnsupported) {
-			return nil, moby.NotSupportedError(err.Error())
-		}
-		if err != nil {
-			return nil, err
-		}
-		store := &layerstore.Store{
-			Dir:    home,
-			Format: found.format,
-			FUSE:   found.fuse,
-			// As in moby's own driver, a process that lingers in a mount does not fail Put or Remove.
-			Mounts:   unionmount.NewManager(unionmount.ManagerOptions{Unmount: unionmount.UnmountOptions{Lazy: true}}),
-			RootMode: 0o755,
-			ReadOnly: func(layers []string) unionmount.Stack { return found.stack(layers, "", "", "") },
-			Flush:    found.flush,
-		}
-		d := &driver{filesystem: found, name: name, store: store, ids: ids}
-		return d, store.Init()
-	})
-	if err != nil {
-		panic(err)
-	}
-}
+// String returns the name of the store's directory. moby files its records under
+// it, and starts only the containers that were made under that name.
+func (d *driver) String() string { return filepath.Base(d.store.Dir) }
 
-func idMaps(maps []user.IDMap) []whiteout.IDMap {
-	var converted []whiteout.IDMap
-	for _, m := range maps {
-		converted = append(converted, whiteout.IDMap{ContainerID: uint32(m.ID), HostID: uint32(m.ParentID), Size: uint32(m.Count)})
-	}
-	return converted
-}
-
-func (d *driver) String() string { return d.name }
-
-func (d *driver) Status() [][2]string { return [][2]string{{"Layer Format", d.format.String()}} }
-
-func (d *driver) CreateReadWrite(id, parent string, opts *moby.CreateOpts) error {
-	return d.Create(id, parent, opts)
+func (d *driver) Status() [][2]string {
+	return [][2]string{{"Implementation", d.registered}, {"Layer Format", d.store.Format.String()}}
 }
 
 func (d *driver) Create(id, parent string, opts *moby.CreateOpts) error {
 	if opts != nil && len(opts.StorageOpt) > 0 {
-		return fmt.Errorf("%s has no storage options", d.name)
+		return errors.New("only a writable layer has storage options")
 	}
-	return d.store.Create(ctx, id, parent, d.ids)
+	return d.create(id, parent, quota.Quota{})
 }
 
-func (d *driver) Exists(id string) bool { return d.store.Exists(id) }
+func (d *driver) CreateReadWrite(id, parent string, opts *moby.CreateOpts) (err error) {
+	limit := d.quota
+	if opts == nil {
+		return d.create(id, parent, limit)
+	}
+	for name, value := range opts.StorageOpt {
+		if !strings.EqualFold(name, "size") {
+			return fmt.Errorf("storage option %s: a container's only one is size", name)
+		}
+		if limit, err = parseSize(value); err != nil {
+			return fmt.Errorf("storage option size: %w", err)
+		}
+	}
+	return d.create(id, parent, limit)
+}
+
+func parseSize(text string) (quota.Quota, error) {
+	size, err := units.RAMInBytes(text)
+	return quota.Quota{Size: uint64(size)}, err
+}
+
+func (d *driver) create(id, parent string, limit quota.Quota) error {
+	opts := layerstore.CreateOptions{Parent: parent, IDs: d.ids}
+	if limit.Size > 0 {
+		opts.SetQuota = func(dir string) error {
+			d.projectIDs.Lock()
+			defer d.projectIDs.Unlock()
+			control, err := quota.NewControl(d.store.Dir)
+			if err != nil {
+				return fmt.Errorf("storage option size needs project quotas: %w", err)
+			}
+			return control.SetQuota(dir, limit)
+		}
+	}
+	if parent != "" {
+		below, err := d.store.Load(parent)
+		if err != nil {
+			return err
+		}
+		if err := os.WriteFile(below.Dir+committedFile, nil, 0o600); err != nil {
+			return err
+		}
+	}
+	return d.store.Create(ctx, id, opts)
+}
 
 func (d *driver) GetMetadata(id string) (map[string]string, error) {
 	l, err := d.store.Load(id)
-	return map[string]string{"UpperDir": l.Diff, "LowerDir": strings.Join(l.Lowers, ":"), "MergedDir": l.Target}, err
+	return map[string]string{"UpperDir": l.Diff, "WorkDir": l.Work, "LowerDir": strings.Join(l.Lowers, ":"), "MergedDir": l.Target}, err
 }
 
 func (d *driver) Get(id, label string) (string, error) {
 	l, err := d.store.Load(id)
-	if err != nil || l.Parent == "" { // a base layer is a whole tree already
-		return l.Diff, err
-	}
-	// moby gives no label when it only looks into a layer, which may be running.
-	latest, known := d.labels.Load(id)
-	if known && label == "" {
-		label = latest.(string)
-	}
-	if err := d.store.Mounts.Get(ctx, l.Target, d.stack(l.Lowers, l.Diff, l.Work, label)); err != nil {
+	if err != nil {
 		return "", err
 	}
-	d.labels.Store(id, label)
+	if l.Parent == "" && !d.fuse && d.format != whiteout.AUFS { // a whole tree, whose record is no file
+		return l.Diff, nil
+	}
+	_, err = os.Lstat(l.Dir + committedFile)
+	if err == nil {
+		return l.Target, d.store.Get(ctx, l, d.stack(l.Stack(), "", "", label), false)
+	}
+	if !errors.Is(err, fs.ErrNotExist) {
+		return "", err
+	}
+	if err := d.store.Get(ctx, l, d.stack(l.Lowers, l.Diff, l.Work, label), true); err != nil {
+		return "", err
+	}
+	if err := d.shareWork(l); err != nil {
+		return "", errors.Join(err, d.Put(id))
+	}
 	return l.Target, nil
 }
 
-func (d *driver) Put(id string) error {
-	l, err := d.store.Load(id)
-	if err != nil || l.Parent == "" {
-		return err
+// shareWork gives the kernel's scratch directory to a remapped root, as overlay2 does
+// so that containers can move a lower directory.
+func (d *driver) shareWork(l layerstore.Layer) error {
+	if len(d.ids.UIDs) == 0 {
+		return nil
 	}
-	return d.store.Mounts.Put(ctx, l.Target)
+	err := os.Chown(l.Work+"/work", int(hostmount.RootID(d.ids.UIDs)), int(hostmount.RootID(d.ids.GIDs)))
+	if errors.Is(err, fs.ErrNotExist) { // aufs has none
+		return nil
+	}
+	return err
 }
 
-func (d *driver) Remove(id string) error {
-	if err := d.store.Remove(ctx, id); err != nil {
-		return err
-	}
-	d.labels.Delete(id)
-	return nil
-}
-
-func (d *driver) Cleanup() error {
-	return errors.Join(d.store.Mounts.Cleanup(ctx, d.store.MountDir()), d.store.Mounts.Close(ctx))
-}
+func (d *driver) Exists(id string) bool  { return d.store.Exists(id) }
+func (d *driver) Put(id string) error    { return d.store.Put(ctx, id) }
+func (d *driver) Remove(id string) error { return d.store.Remove(ctx, id) }
+func (d *driver) Cleanup() error         { return d.store.Close(ctx) }

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"path/filepath"
 	"testing"
 
 	moby "github.com/docker/docker/daemon/graphdriver"
@@ -48,25 +46,6 @@ func TestApplyDiffCanBeRetried(t *testing.T) {
 	assert.NilError(t, err)
 	assert.Equal(t, layertest.Snapshot(t, root).String(), "f data=12345")
 	assert.NilError(t, d.Cleanup())
-}
-
-// A copy of a mounted filesystem's image is what a power loss would leave.
-func TestParentSurvivesAPowerLoss(t *testing.T) {
-	root := testenv.LoopDir(t, "ext4")
-	d := newDriver(t, moby.Options{Root: root})
-	assert.NilError(t, errors.Join(d.Create("base", "", nil), d.CreateReadWrite("top", "base", nil)))
-
-	// Syncing a new file commits the journal, but not the data of other files.
-	const script = `echo >"$1/other" && sync "$1/other" &&
-		cp --sparse=always "$1/../../image" image && mkdir disk && mount -o loop image disk`
-	cmd := exec.Command("sh", "-c", script, "sh", root)
-	cmd.Dir = testenv.TempDir(t)
-	out, err := cmd.CombinedOutput()
-	assert.NilError(t, err, "%s", out)
-	after := filepath.Join(cmd.Dir, "disk", filepath.Base(root))
-	metadata, err := newDriver(t, moby.Options{Root: after}).GetMetadata("top")
-	assert.NilError(t, err)
-	assert.Equal(t, metadata["LowerDir"], filepath.Join(after, Overlay, "layers/base/diff"))
 }
 
 func TestBusyMountIsDetached(t *testing.T) {

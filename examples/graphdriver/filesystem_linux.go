@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/unionkit/unionkit/aufs"
+	"github.com/unionkit/unionkit/examples/internal/hostmount"
 	"github.com/unionkit/unionkit/overlay"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
@@ -24,7 +25,11 @@ func probeOverlay(ctx context.Context, home string) (filesystem, error) {
 	if err != nil {
 		return filesystem{}, err
 	}
-	formatName, settings, err := features.Recommend()
+	formatName, base, err := features.Recommend()
+	if err != nil {
+		return filesystem{}, err
+	}
+	settings, err := hostmount.Settings(base, features.Defaults, nil)
 	if err != nil {
 		return filesystem{}, err
 	}

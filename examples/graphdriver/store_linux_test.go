@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
 	_ "github.com/docker/docker/daemon/graphdriver/overlay2" // the stock driver
@@ -22,17 +23,79 @@ import (
 
 // mobyStore is the daemon's own layer store.
 type mobyStore struct {
-	layers layer.Store
-	dir    string
+	layers     layer.Store
+	dir        string
+	close      func() error
+	held       map[string]layer.Layer // as an image would hold them
+	containers map[string]layer.RWLayer
 }
 
 func newStore(t *testing.T, driver string) mobyStore {
-	dir := storetest.TempDir(t)
+	return openStore(t, storetest.TempDir(t), driver)
+}
+
+func openStore(t testing.TB, dir, driver string) mobyStore {
 	layers, err := layer.NewStoreFromOptions(layer.StoreOptions{Root: dir, GraphDriver: driver})
 	assert.NilError(t, err)
-	t.Cleanup(func() { assert.Check(t, layers.Cleanup()) })
-	return mobyStore{layers, dir}
+	s := mobyStore{layers, dir, sync.OnceValue(layers.Cleanup), map[string]layer.Layer{}, map[string]layer.RWLayer{}}
+	t.Cleanup(func() { s.Close(t) })
+	for id := range layers.Map() {
+		s.held[id.String()], err = layers.Get(id)
+		assert.NilError(t, err)
+	}
+	return s
 }
+
+func ours(t testing.TB, dir string) storetest.Store  { return openStore(t, dir, Overlay) }
+func stock(t testing.TB, dir string) storetest.Store { return openStore(t, dir, stockName) }
+
+func (s mobyStore) Close(t testing.TB) { assert.Check(t, s.close()) }
+
+func (s mobyStore) DeleteLayer(t *testing.T, id string) {
+	removed, err := s.layers.Release(s.held[id])
+	assert.NilError(t, err)
+	assert.Equal(t, len(removed), 1)
+}
+
+func (s mobyStore) Create(t *testing.T, container, top string) {
+	var err error
+	s.containers[container], err = s.layers.CreateRWLayer(container, layer.ChainID(top), &layer.CreateRWLayerOpts{InitFunc: func(string) error { return nil }})
+	assert.NilError(t, err)
+}
+
+func (s mobyStore) container(t *testing.T, name string) layer.RWLayer {
+	if s.containers[name] == nil { // moby deletes one when its last reference goes
+		var err error
+		s.containers[name], err = s.layers.GetRWLayer(name)
+		assert.NilError(t, err)
+	}
+	return s.containers[name]
+}
+
+func (s mobyStore) Start(t *testing.T, container string) string {
+	root, err := s.container(t, container).Mount("")
+	assert.NilError(t, err)
+	return root
+}
+
+func (s mobyStore) Stop(t *testing.T, container string) {
+	assert.NilError(t, s.container(t, container).Unmount())
+}
+
+func (s mobyStore) Commit(t *testing.T, container string) []byte {
+	tar, err := s.container(t, container).TarStream()
+	assert.NilError(t, err)
+	data, err := io.ReadAll(tar)
+	assert.NilError(t, errors.Join(err, tar.Close()))
+	return data
+}
+
+func (s mobyStore) Delete(t *testing.T, container string) {
+	_, err := s.layers.ReleaseRWLayer(s.container(t, container))
+	assert.NilError(t, err)
+}
+
+func (s mobyStore) RemoveFiles(t *testing.T, container string) { s.Delete(t, container) }
 
 func (s mobyStore) Pull(parent string, compressed io.Reader) (id, diffID string, err error) {
 	plain, err := compression.DecompressStream(compressed)
@@ -44,15 +107,15 @@ func (s mobyStore) Pull(parent string, compressed io.Reader) (id, diffID string,
 	if err != nil {
 		return "", "", err
 	}
+	s.held[l.ChainID().String()] = l
 	return l.ChainID().String(), l.DiffID().String(), nil
 }
 
 func (s mobyStore) Push(id string) (io.ReadCloser, error) {
-	l, err := s.layers.Get(layer.ChainID(id))
-	if err != nil {
-		return nil, err
+	if s.held[id] == nil {
+		return nil, layer.ErrLayerDoesNotExist
 	}
-	return l.TarStream()
+	return s.held[id].TarStream()
 }
 
 func (s mobyStore) Mount(t *testing.T, id string) string {
@@ -72,7 +135,7 @@ func (s mobyStore) mustPull(t *testing.T, parent string, entries ...string) (id,
 
 func TestPullThenPush(t *testing.T) {
 	t.Setenv("MOBY_DISABLE_PIGZ", "1") // which would hide junk after a gzip stream
-	storetest.PullThenPush(t, newStore(t, Overlay), newStore(t, "overlay2"))
+	storetest.PullThenPush(t, newStore(t, Overlay), newStore(t, stockName))
 }
 
 func TestRootEntryIsIgnored(t *testing.T) {
@@ -89,7 +152,7 @@ func TestLayerWithoutRecipeIsPushed(t *testing.T) {
 	s := newStore(t, Overlay)
 	base, _ := s.mustPull(t, "", "usr/", "usr/lib/", "lib link=/usr/lib")
 	top, diffID := s.mustPull(t, base, "./a data=1", "/b data=2", "lib/c data=3", "not\xffutf8 data=4")
-	recipes, err := filepath.Glob(s.dir + "/" + Overlay + "/layers/*/recipe")
+	recipes, err := filepath.Glob(s.dir + "/overlay2/*/recipe")
 	assert.NilError(t, err)
 	assert.Equal(t, len(recipes), 2)
 	assert.NilError(t, errors.Join(os.Remove(recipes[0]), os.Remove(recipes[1])))
@@ -110,5 +173,5 @@ func TestDiffAgainstAnEarlierLayer(t *testing.T) {
 		assert.NilError(t, errors.Join(err, diff.Close()))
 		assert.Equal(t, strings.Join(slices.Sorted(slices.Values(layertest.Names(t, data))), " "), want)
 	}
-	assert.Equal(t, len(layertest.List(t, s.dir+"/"+Overlay+"/mnt")), 3, "a view was left behind")
+	assert.Equal(t, len(layertest.List(t, s.dir+"/overlay2/tempdirs")), 0, "a view was left behind")
 }

@@ -10,7 +10,6 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"slices"
 
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -31,17 +30,9 @@ func (s *Store) Files(ctx context.Context, id string) (Files, error) {
 	if err != nil {
 		return nil, err
 	}
-	recipe, err := os.Open(l.dir + "/recipe")
+	recipe, err := os.Open(l.Dir + "/recipe")
 	if errors.Is(err, fs.ErrNotExist) {
-		// podman pushes a shifted copy with the headers of the layer that it was made from.
-		if slices.Contains(l.Lowers, l.dir+"/shifted") && s.Exists(l.Parent) {
-			return s.Files(ctx, l.Parent)
-		}
-		stack, err := whiteout.OpenStack(l.Stack(), whiteout.StackOptions{Format: s.Format, FUSE: s.FUSE})
-		if err != nil {
-			return nil, err
-		}
-		return stackFiles{stack}, nil
+		return s.filesByName(ctx, l)
 	}
 	if err != nil {
 		return nil, err
@@ -75,8 +66,50 @@ func (f tarFiles) Get(name string) (io.ReadCloser, error) {
 	}
 }
 
-type stackFiles struct{ *whiteout.StackFS }
+func (s *Store) filesByName(ctx context.Context, l Layer) (Files, error) {
+	empty, err := l.empty()
+	if err != nil {
+		return nil, err
+	}
+	// podman pushes a copy of a layer, which is an empty one on top, with the original's headers.
+	if empty && l.Parent != "" {
+		return s.Files(ctx, l.Parent)
+	}
+	own, err := os.OpenRoot(l.Diff)
+	if err != nil {
+		return nil, err
+	}
+	return &namedFiles{own: own, layers: l.Stack(), opts: whiteout.StackOptions{Format: s.Format, FUSE: s.FUSE}}, nil
+}
 
-func (f stackFiles) Get(name string) (io.ReadCloser, error) {
-	return f.Open(path.Join(".", path.Join("/", name)))
+// namedFiles looks in the layer's own directory, where the stock drivers put every
+// file, even one that a mount hides. The first release of moby's driver stored files
+// through the symlinks of lower layers, so the whole stack comes second.
+type namedFiles struct {
+	own    *os.Root
+	layers []string
+	opts   whiteout.StackOptions
+	stack  *whiteout.StackFS // opened at first need
+}
+
+func (f *namedFiles) Get(name string) (io.ReadCloser, error) {
+	name = path.Join(".", path.Join("/", name))
+	info, err := f.own.Stat(name) // a later entry may have put a device there
+	if err == nil && info.Mode().IsRegular() {
+		return f.own.Open(name)
+	}
+	if f.stack == nil {
+		f.stack, err = whiteout.OpenStack(f.layers, f.opts)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return f.stack.Open(name)
+}
+
+func (f *namedFiles) Close() error {
+	if f.stack == nil {
+		return f.own.Close()
+	}
+	return errors.Join(f.own.Close(), f.stack.Close())
 }

@@ -7,7 +7,6 @@ import (
 	"os"
 	"slices"
 
-	"github.com/unionkit/unionkit/unionmount"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
@@ -62,7 +61,7 @@ func (s *Store) DiffSize(ctx context.Context, id, from string, opts whiteout.Dif
 // from. Against its parent that is the layer's own directory. Against any other
 // layer, both are mounted and compared as whole trees.
 func (s *Store) compare(ctx context.Context, l Layer, from string, opts whiteout.DiffOptions, diff func(string, whiteout.DiffOptions) error) error {
-	if s.Flush != nil {
+	if s.Flush != nil && exists(l.Target) {
 		if err := s.Flush(ctx, l.Target); err != nil {
 			return err
 		}
@@ -87,22 +86,33 @@ func (s *Store) compare(ctx context.Context, l Layer, from string, opts whiteout
 	})
 }
 
-// view mounts l read-only while use runs. It leaves the layer's own mount alone,
-// which another process may hold with other options.
+// view shows l as a whole tree while use runs. If l is not mounted, it does so in a
+// place of its own, where it cannot be mistaken for a container's mount.
 func (s *Store) view(ctx context.Context, l Layer, use func(root string) error) error {
-	private, err := os.MkdirTemp(s.MountDir(), ".view")
+	mounted, err := l.Mounted()
 	if err != nil {
 		return err
 	}
-	root := private + "/root"
-	if err := os.Mkdir(root, 0o700); err != nil {
-		return errors.Join(err, os.Remove(private))
+	if mounted {
+		if err := s.Get(ctx, l, s.ReadOnly(l.Stack()), false); err != nil {
+			return err
+		}
+		err := use(l.Target)
+		return errors.Join(err, s.Put(context.WithoutCancel(ctx), l.ID))
 	}
-	err = s.ReadOnly(l.Stack()).Mount(ctx, root)
+	temp, err := s.NewTemp()
+	if err != nil {
+		return err
+	}
+	root := temp.mountPoint()
+	err = os.Mkdir(root, 0o700)
+	if err == nil {
+		err = s.ReadOnly(l.Stack()).Mount(ctx, root)
+	}
 	if err == nil {
 		err = use(root)
 	}
-	return errors.Join(err, unionmount.Unmount(ctx, root, unionmount.UnmountOptions{Lazy: true}), os.Remove(root), os.Remove(private))
+	return errors.Join(err, temp.Remove(ctx))
 }
 
 // pipe returns a reader of what write writes, and of its error.
