@@ -28,13 +28,14 @@ var steps = []string{"pull", "push", "commit"}
 
 // BenchmarkAgainstStock times each step on a Debian root in podman's store, with
 // its own driver and with ours in turn, and prints the medians. Each iteration is one
-// round, so give their number: -benchtime 7x.
+// round, so give their number: -benchtime 7x. Both make their layers durable: ours
+// by default, and the stock one with sync=filesystem.
 func BenchmarkAgainstStock(b *testing.B) {
 	testenv.NeedRoot(b)
 	image := newImage(b)
 	drivers := []string{stock, Name}
 	dir := testenv.TempDir(b)
-	stores := map[string]podmanStore{stock: openStore(b, dir+"/stock", stock, "sync=none"), Name: openStore(b, dir+"/ours", Name, "sync=none")}
+	stores := map[string]podmanStore{stock: openStore(b, dir+"/stock", stock, "sync=filesystem"), Name: openStore(b, dir+"/ours", Name)}
 	times := map[string]stopwatch{stock: {}, Name: {}}
 	for b.Loop() {
 		for _, driver := range drivers {

@@ -3,6 +3,7 @@ package podman
 import (
 	"archive/tar"
 	"errors"
+	"fmt"
 	"io"
 	"path"
 	"reflect"
@@ -17,20 +18,37 @@ import (
 )
 
 func (d *driver) ApplyDiff(id string, options graphdriver.ApplyDiffOpts) (int64, error) {
-	ids := idMaps(options.Mappings)
-	// podman's own driver goes on without a device or an xattr that cannot be stored.
-	opts := whiteout.ApplyOptions{UIDMap: ids.UIDs, GIDMap: ids.GIDs, Filter: dropLabel, AllowLoss: whiteout.LossDevices | whiteout.LossXattrs}
-	result, err := d.store.Pull(ctx, id, options.Diff, opts)
-	for _, loss := range result.Losses {
-		logrus.WithFields(logrus.Fields{"layer": id, "path": loss.Path, "xattr": loss.Xattr}).WithError(loss.Err).Warn("Not stored")
+	opts, err := d.applyOptions(options)
+	if err != nil {
+		return 0, err
 	}
+	result, err := d.store.Pull(ctx, id, options.Diff, opts)
+	logLosses(result)
+	d.unflushed.Store(true)
 	return result.Size, err
 }
 
-// dropLabel keeps an image from choosing the SELinux labels of the host's files.
-func dropLabel(h *tar.Header) (keep bool, err error) {
-	delete(h.PAXRecords, "SCHILY.xattr.security.selinux")
-	return true, nil
+// applyOptions follow podman's own driver, which obeys a layer's root entry, and goes
+// on without a device or an xattr that cannot be stored.
+func (d *driver) applyOptions(options graphdriver.ApplyDiffOpts) (whiteout.ApplyOptions, error) {
+	ids := idMaps(options.Mappings)
+	opts := whiteout.ApplyOptions{UIDMap: ids.UIDs, GIDMap: ids.GIDs, ApplyRoot: true, AllowLoss: whiteout.LossDevices | whiteout.LossXattrs}
+	if d.ignoreChownErrors || options.IgnoreChownErrors {
+		opts.AllowLoss |= whiteout.LossOwners
+	}
+	if options.ForceMask != nil {
+		return opts, fmt.Errorf("force_mask: %w", errNotOffered)
+	}
+	return opts, nil
+}
+
+// logLosses writes one line, since ignore_chown_errors may lose thousands of owners.
+func logLosses(result whiteout.ApplyResult) {
+	if len(result.Losses) > 0 {
+		first := result.Losses[0]
+		logrus.WithFields(logrus.Fields{"path": first.Path, "xattr": first.Xattr}).WithError(first.Err).
+			Warnf("%d of a layer's owners, devices or xattrs were not stored; this is the first", len(result.Losses))
+	}
 }
 
 // wholeSeconds saves each entry the extended header that a finer time needs.
@@ -39,12 +57,35 @@ func wholeSeconds(h *tar.Header) (keep bool, err error) {
 	return true, nil
 }
 
+// withoutRoot is for a layer whose root the stock driver may have given to a host id.
+func withoutRoot(h *tar.Header) (keep bool, err error) {
+	if h.Name == "./" {
+		return false, nil
+	}
+	return wholeSeconds(h)
+}
+
 func (d *driver) diffOptions(id string, mappings *idtools.IDMappings, from string, fromMappings *idtools.IDMappings) (whiteout.DiffOptions, error) {
 	ids, fromIDs := idMaps(mappings), idMaps(fromMappings)
 	opts := whiteout.DiffOptions{UIDMap: ids.UIDs, GIDMap: ids.GIDs, Filter: wholeSeconds}
 	l, err := d.store.Load(id)
+	if err != nil {
+		return opts, err
+	}
+	mapped, err := d.mapsAtMount(l, mappings)
+	if err != nil {
+		return opts, err
+	}
+	mounted, err := l.Mounted()
 	switch {
-	case err != nil, from == l.Parent, from == "", reflect.DeepEqual(ids, fromIDs):
+	case err != nil:
+	case from == l.Parent && mapped && d.store.FUSE: // which stores the container's ids
+		opts.UIDMap, opts.GIDMap, opts.Filter = nil, nil, withoutRoot
+	case from == l.Parent:
+		opts.IDMappedLowers = mapped
+	case mapped && !mounted:
+		err = errors.New("mount a container that has an id map before comparing it with another layer than its image's")
+	case from == "", reflect.DeepEqual(ids, fromIDs):
 	case len(fromIDs.UIDs)+len(fromIDs.GIDs) == 0:
 		opts.IDMappedLowers = true
 	default:

@@ -5,10 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"path/filepath"
+	"strconv"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	graphdriver "go.podman.io/storage/drivers"
+	"go.podman.io/storage/drivers/quota"
 	"go.podman.io/storage/pkg/directory"
 	"go.podman.io/storage/pkg/idtools"
 
@@ -20,125 +24,86 @@ import (
 )
 
 type driver struct {
+	config
+	name         string
 	store        *layerstore.Store
-	userXattr    bool
-	mountProgram string
-	mountOptions []string
-	defaults     overlay.Stack // from those three
-	canVolatile  bool
-	sync         graphdriver.SyncMode
+	recordStores []string // where podman finds the records of imageStores
+	features     overlay.Features
+	base         overlay.Stack // what every mount needs
+	defaults     overlay.Stack // that, and mountOptions
+
+	// unflushed says that podman has written a layer's tar headers without flushing them.
+	unflushed atomic.Bool
 }
 
 func (d *driver) Create(id, parent string, opts *graphdriver.CreateOpts) error {
-	opts = cmp.Or(opts, &graphdriver.CreateOpts{})
-	if len(opts.StorageOpt) > 0 {
-		return errors.New("the unionkit driver has no quotas or other options for a layer")
+	if opts != nil && len(opts.StorageOpt) > 0 {
+		return errors.New("only a writable layer has storage options")
 	}
-	ids := idMaps(opts.IDMappings)
-	err := d.store.Create(ctx, id, parent, ids)
+	return d.create(id, parent, opts, quota.Quota{})
+}
+
+func (d *driver) CreateReadWrite(id, parent string, opts *graphdriver.CreateOpts) error {
+	opts = cmp.Or(opts, &graphdriver.CreateOpts{})
+	limits := d.quota
+	for name, value := range opts.StorageOpt {
+		if err := setQuota(&limits, strings.ToLower(name), value); err != nil {
+			return fmt.Errorf("storage option %s=%s: %w", name, value, err)
+		}
+	}
+	return d.create(id, parent, opts, limits)
+}
+
+// CreateFromTemplate puts an empty layer on top of the template, which copies nothing.
+func (d *driver) CreateFromTemplate(id, template string, _ *idtools.IDMappings, _ string, _ *idtools.IDMappings, opts *graphdriver.CreateOpts, writable bool) error {
+	d.unflushed.Store(true)
+	if writable {
+		return d.CreateReadWrite(id, template, opts)
+	}
+	return d.Create(id, template, opts)
+}
+
+func (d *driver) create(id, parent string, opts *graphdriver.CreateOpts, limits quota.Quota) error {
+	layer := layerstore.CreateOptions{Parent: parent}
+	if opts != nil {
+		layer.IDs = idMaps(opts.IDMappings)
+	}
+	if limits != (quota.Quota{}) {
+		layer.SetQuota = func(dir string) error {
+			// A new Control sees the project ids that other processes have taken.
+			control, err := quota.NewControl(d.store.Dir)
+			if err != nil {
+				return fmt.Errorf("storage options size and inodes need project quotas: %w", err)
+			}
+			return control.SetQuota(dir, limits)
+		}
+	}
+	err := d.store.Create(ctx, id, layer)
 	if !errors.Is(err, fs.ErrExist) {
 		return err
 	}
 	// The store has lost its record of this layer. An image's layer has the same id at
 	// every pull, so it could never be pulled again.
-	if err := d.Remove(id); err != nil {
+	finish, err := d.store.Discard(ctx, id)
+	if err := errors.Join(err, finish()); err != nil {
 		return err
 	}
-	return d.store.Create(ctx, id, parent, ids)
+	return d.store.Create(ctx, id, layer)
 }
 
-func (d *driver) CreateReadWrite(id, parent string, opts *graphdriver.CreateOpts) error {
-	return d.Create(id, parent, opts)
-}
-
-// CreateFromTemplate puts an empty layer on top of the template, which copies nothing.
-func (d *driver) CreateFromTemplate(id, template string, _ *idtools.IDMappings, _ string, _ *idtools.IDMappings, opts *graphdriver.CreateOpts, _ bool) error {
-	return d.Create(id, template, opts)
-}
-
-// SupportsShifting is false, so the store calls UpdateLayerIDMap, once for each image and map.
-func (d *driver) SupportsShifting(_, _ []idtools.IDMap) bool { return false }
-
-func (d *driver) UpdateLayerIDMap(id string, from, to *idtools.IDMappings, _ string) error {
-	return d.store.Shift(ctx, id, idMaps(from), idMaps(to))
-}
-
-func idMaps(mappings *idtools.IDMappings) layerstore.IDs {
-	convert := func(maps []idtools.IDMap) []whiteout.IDMap {
-		var converted []whiteout.IDMap
-		for _, m := range maps {
-			converted = append(converted, whiteout.IDMap{ContainerID: uint32(m.ContainerID), HostID: uint32(m.HostID), Size: uint32(m.Size)})
-		}
-		return converted
-	}
-	mappings = cmp.Or(mappings, &idtools.IDMappings{})
-	return layerstore.IDs{UIDs: convert(mappings.UIDs()), GIDs: convert(mappings.GIDs())}
-}
-
-// stack adds the driver's settings to a list of mount options.
-func (d *driver) stack(options []string) (overlay.Stack, error) {
-	stack, err := overlay.ParseOptions(options)
-	stack.UserXattr, stack.FUSEProgram = d.userXattr, d.mountProgram
-	return stack, err
-}
-
-func (d *driver) Get(id string, options graphdriver.MountOpts) (string, error) {
-	l, err := d.store.Load(id)
-	if err != nil {
-		return "", err
-	}
-	stack := d.defaults
-	if len(options.Options) > 0 { // a container's own options replace mountopt
-		stack, err = d.stack(options.Options)
-		if err != nil {
-			return "", err
-		}
-		// The layers may hold files and directories that cannot be read without these.
-		stack.Metacopy = stack.Metacopy || d.defaults.Metacopy
-		stack.RedirectDir = cmp.Or(stack.RedirectDir, d.defaults.RedirectDir)
-	}
-	stack.Label = options.MountLabel
-	if stack.ReadOnly {
-		stack.Lowers = l.Stack()
-	} else {
-		stack.Lowers, stack.Upper, stack.Work = l.Lowers, l.Diff, l.Work
-		stack.Volatile = stack.Volatile || options.Volatile && d.canVolatile
-	}
-	if err := d.mount(l.Target, stack); err != nil {
-		return "", err
-	}
-	return l.Target, nil
-}
-
-// mount trusts what a volatile mount has left, as podman's own driver does: podman
-// asks for one only where the container need not survive a crash.
-func (d *driver) mount(target string, stack overlay.Stack) error {
-	err := d.store.Mounts.Get(ctx, target, stack)
-	marker, isMountError := errors.AsType[*unionmount.Error](err)
-	if !isMountError || !errors.Is(err, overlay.ErrVolatileMarker) {
-		return err
-	}
-	if err := whiteout.Remove(ctx, marker.Path); err != nil {
-		return err
-	}
-	return d.store.Mounts.Get(ctx, target, stack)
-}
-
-func (d *driver) Put(id string) error {
-	l, err := d.store.Load(id)
-	if err != nil {
-		return err
-	}
-	err = d.store.Mounts.Put(ctx, l.Target)
-	if errors.Is(err, procmounts.ErrNotMounted) { // the store also counts mounts that have gone
+// Cleanup leaves everything in place while another process uses the store.
+func (d *driver) Cleanup() error {
+	if d.skipMountHome {
 		return nil
 	}
-	return err
-}
-
-// Cleanup leaves everything in place while another process has a layer mounted.
-func (d *driver) Cleanup() error {
-	err := unionmount.Unmount(ctx, d.store.MountDir(), unionmount.UnmountOptions{Timeout: -1})
+	mount, err := procmounts.Lookup(d.store.Dir)
+	if errors.Is(err, procmounts.ErrNotMounted) || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil || !strings.HasSuffix(mount.Root, "/"+filepath.Base(d.store.Dir)) { // an operator's mount, and not isolateHome's
+		return err
+	}
+	err = unionmount.Unmount(ctx, d.store.Dir, unionmount.UnmountOptions{Timeout: -1})
 	if errors.Is(err, syscall.EBUSY) {
 		return nil
 	}
@@ -160,20 +125,32 @@ func (d *driver) Metadata(id string) (map[string]string, error) {
 }
 
 func (d *driver) Status() [][2]string {
-	return [][2]string{{"Layer Format", d.store.Format.String()}, {"Mounted By", cmp.Or(d.mountProgram, "kernel")}}
+	return [][2]string{
+		{"Implementation", Name},
+		{"Layer Format", d.store.Format.String()},
+		{"Mounted By", cmp.Or(d.base.FUSEProgram, "kernel")},
+		{"Using metacopy", strconv.FormatBool(d.defaults.Metacopy)},
+		{"Supports shifting", strconv.FormatBool(d.SupportsShifting(nil, nil))},
+	}
 }
 
 func (d *driver) Dedup(graphdriver.DedupArgs) (graphdriver.DedupResult, error) {
 	return graphdriver.DedupResult{}, fmt.Errorf("deduplication: %w", graphdriver.ErrNotSupported)
 }
 
-// SyncMode tells the store whether to flush the filesystem before it records a layer.
-// That does the job of ApplyOptions.Sync: without it, a power loss can leave empty files.
-func (d *driver) SyncMode() graphdriver.SyncMode { return d.sync }
+// SyncMode tells podman, as it records a layer, whether to flush the whole filesystem
+// first. A pull needs none of that: the layer has been flushed alone, and podman has
+// flushed its headers. It does not do so for a layer that it fills under its lock.
+func (d *driver) SyncMode() graphdriver.SyncMode {
+	if d.unflushed.Swap(false) && !d.noSync || d.syncAll {
+		return graphdriver.SyncModeFilesystem
+	}
+	return graphdriver.SyncModeNone
+}
 
-func (d *driver) String() string                  { return Name }
+func (d *driver) String() string                  { return d.name }
 func (d *driver) Exists(id string) bool           { return d.store.Exists(id) }
 func (d *driver) Remove(id string) error          { return d.store.Remove(ctx, id) }
 func (d *driver) ListLayers() ([]string, error)   { return d.store.List() }
-func (d *driver) AdditionalImageStores() []string { return nil }
-func (d *driver) GetTempDirRootDirs() []string    { return nil }
+func (d *driver) AdditionalImageStores() []string { return d.recordStores }
+func (d *driver) GetTempDirRootDirs() []string    { return []string{d.store.TempRoot()} }

@@ -8,7 +8,7 @@ import (
 	"io"
 	"os"
 	"strings"
-	"syscall"
+	"sync"
 	"testing"
 
 	"go.podman.io/storage"
@@ -26,23 +26,95 @@ import (
 )
 
 // podmanStore is podman's own store.
-type podmanStore struct{ store storage.Store }
+type podmanStore struct {
+	store storage.Store
+	close func() error
+}
 
 func newStore(t testing.TB, driver string, options ...string) podmanStore {
 	return openStore(t, storetest.TempDir(t), driver, options...)
 }
 
 func openStore(t testing.TB, dir, driver string, options ...string) podmanStore {
-	store, err := storage.GetStore(types.StoreOptions{GraphRoot: dir + "/root", RunRoot: dir + "/run", GraphDriverName: driver, GraphDriverOptions: options})
+	store, err := storage.GetStore(storeOptions(dir, driver, options...))
 	assert.NilError(t, err)
-	t.Cleanup(func() {
+	s := podmanStore{store, sync.OnceValue(func() error {
+		defer store.Free()
 		_, err := store.Shutdown(true)
-		if !errors.Is(err, storage.ErrLayerUsedByContainer) { // which it has unmounted all the same
-			assert.Check(t, err)
+		if errors.Is(err, storage.ErrLayerUsedByContainer) { // which it has unmounted all the same
+			return nil
 		}
-		store.Free()
-	})
-	return podmanStore{store}
+		return err
+	})}
+	t.Cleanup(func() { s.Close(t) })
+	return s
+}
+
+func storeOptions(dir, driver string, options ...string) types.StoreOptions {
+	return types.StoreOptions{GraphRoot: dir + "/root", RunRoot: dir + "/run", GraphDriverName: driver, GraphDriverOptions: options}
+}
+
+func opener(driver string, options ...string) storetest.Opener {
+	return func(t testing.TB, dir string) storetest.Store { return openStore(t, dir, driver, options...) }
+}
+
+func (s podmanStore) Close(t testing.TB) { assert.Check(t, s.close()) }
+
+func (s podmanStore) driver(t testing.TB) graphdriver.Driver {
+	driver, err := s.store.GraphDriver()
+	assert.NilError(t, err)
+	return driver
+}
+
+func (s podmanStore) DeleteLayer(t *testing.T, id string) {
+	assert.NilError(t, s.store.DeleteLayer(id))
+}
+
+func (s podmanStore) Create(t *testing.T, container, top string) { s.create(t, container, top, nil) }
+
+// create makes a container of an image whose top layer is top.
+func (s podmanStore) create(t testing.TB, name, top string, options *storage.ContainerOptions) *storage.Container {
+	image, err := s.store.CreateImage("", nil, top, "", nil)
+	assert.NilError(t, err)
+	container, err := s.store.CreateContainer("", strings.Fields(name), image.ID, "", "", options)
+	assert.NilError(t, err)
+	return container
+}
+
+func (s podmanStore) layerOf(t *testing.T, name string) string {
+	container, err := s.store.Container(name)
+	assert.NilError(t, err)
+	return container.LayerID
+}
+
+func (s podmanStore) Start(t *testing.T, container string) string {
+	root, err := s.store.Mount(container, "")
+	assert.NilError(t, err)
+	return root
+}
+
+func (s podmanStore) Stop(t *testing.T, container string) {
+	_, err := s.store.Unmount(container, false)
+	assert.NilError(t, err)
+}
+
+func (s podmanStore) Commit(t *testing.T, container string) []byte {
+	return s.diff(t, s.layerOf(t, container))
+}
+
+func (s podmanStore) Delete(t *testing.T, container string) {
+	assert.NilError(t, s.store.DeleteContainer(container))
+}
+
+func (s podmanStore) RemoveFiles(t *testing.T, container string) {
+	finish, err := s.driver(t).DeferredRemove(s.layerOf(t, container))
+	assert.NilError(t, errors.Join(err, finish()))
+}
+
+// withIDMap gives a container 1000 ids from 100000.
+func withIDMap() *storage.ContainerOptions {
+	ids := []idtools.IDMap{{HostID: 100000, Size: 1000}}
+	return &storage.ContainerOptions{IDMappingOptions: types.IDMappingOptions{UIDMap: ids, GIDMap: ids}}
 }
 
 func (s podmanStore) Pull(parent string, layer io.Reader) (id, diffID string, err error) {
@@ -64,10 +136,7 @@ func (s podmanStore) Mount(t *testing.T, id string) string {
 
 // run makes a container of an image whose top layer is id, and mounts it.
 func (s podmanStore) run(t testing.TB, id string, options *storage.ContainerOptions) (*storage.Container, string) {
-	image, err := s.store.CreateImage("", nil, id, "", nil)
-	assert.NilError(t, err)
-	container, err := s.store.CreateContainer("", nil, image.ID, "", "", options)
-	assert.NilError(t, err)
+	container := s.create(t, "", id, options)
 	root, err := s.store.Mount(container.ID, "")
 	assert.NilError(t, err)
 	return container, root
@@ -109,23 +178,9 @@ func testCommit(t *testing.T, options ...string) {
 	assert.Equal(t, tree["."].Mode, "0751")
 
 	assert.NilError(t, s.store.Wipe())
-	assert.Equal(t, len(layertest.List(t, s.store.GraphRoot()+"/unionkit/layers")), 0)
-}
-
-func TestContainerWithIDMap(t *testing.T) {
-	s := newStore(t, Name)
-	base := s.mustPull(t, "", "home/ uid=5 gid=6", "home/file data=1 mode=4755 uid=5", "gone")
-	top := s.mustPull(t, base, ".wh.gone", "link hard=home/file")
-	ids := []idtools.IDMap{{HostID: 100000, Size: 1000}}
-	container, root := s.run(t, top, &storage.ContainerOptions{IDMappingOptions: types.IDMappingOptions{UIDMap: ids, GIDMap: ids}})
-	tree := layertest.Snapshot(t, root)
-	assert.Equal(t, tree.String(), "home/ uid=100005 gid=100006, home/file data=1 mode=4755 uid=100005 gid=100000, link hard=home/file")
-	assert.Equal(t, tree["."].UID, uint32(100000))
-
-	assert.NilError(t, errors.Join(os.WriteFile(root+"/new", nil, 0o644), os.Chown(root+"/new", 100007, 100000)))
-	headers := layertest.Headers(t, s.diff(t, container.LayerID))
-	assert.Equal(t, len(headers), 1)
-	assert.Equal(t, headers[0].Uid, 7)
+	left, err := s.driver(t).ListLayers()
+	assert.NilError(t, err)
+	assert.Equal(t, len(left)+len(layertest.List(t, s.store.GraphRoot()+"/overlay/l")), 0)
 }
 
 func TestImageCannotChooseLabels(t *testing.T) {
@@ -136,33 +191,6 @@ func TestImageCannotChooseLabels(t *testing.T) {
 	value, _ := system.Lgetxattr(s.Mount(t, id)+"/f", "security.selinux") // there may be none
 	assert.Assert(t, !strings.Contains(string(value), "shadow_t"))
 	assert.NilError(t, storetest.CheckPush(s, id, diffID))
-}
-
-func TestMountOptions(t *testing.T) {
-	s := newStore(t, Name, "unionkit.mountopt=nodev,noatime", "overlay.mountopt=noexec", "vfs.sync=none")
-	base := s.mustPull(t, "", "f")
-	mount, err := procmounts.Lookup(s.Mount(t, base))
-	assert.NilError(t, err)
-	assert.Equal(t, mount.Options, "rw,nodev,noatime")
-
-	image, err := s.store.CreateImage("", nil, base, "", nil)
-	assert.NilError(t, err)
-	root, err := s.store.MountImage(image.ID, nil, "")
-	assert.NilError(t, err)
-	assert.ErrorIs(t, os.Remove(root+"/f"), syscall.EROFS)
-
-	for _, option := range []string{"force_mask=700", "unionkit.size=1G", "sync=sometimes", "mountopt"} {
-		_, err = graphdriver.GetDriver(Name, graphdriver.Options{Root: t.TempDir(), RunRoot: t.TempDir(), DriverOptions: []string{option}})
-		assert.ErrorContains(t, err, option)
-	}
-}
-
-func TestLayersAreFlushedUnlessDeclined(t *testing.T) {
-	for want, options := range map[graphdriver.SyncMode][]string{graphdriver.SyncModeFilesystem: nil, graphdriver.SyncModeNone: {"sync=none"}} {
-		driver, err := newStore(t, Name, options...).store.GraphDriver()
-		assert.NilError(t, err)
-		assert.Equal(t, driver.SyncMode(), want)
-	}
 }
 
 func TestVolatileContainerMountsAgain(t *testing.T) {
@@ -189,7 +217,7 @@ func TestOneProcessMountsAndAnotherUnmounts(t *testing.T) {
 	assert.NilError(t, err)
 	isMounted := func() bool {
 		mounted, err := procmounts.Mounted(root)
-		assert.NilError(t, err)
+		assert.Assert(t, err == nil || errors.Is(err, os.ErrNotExist), err)
 		return mounted
 	}
 
@@ -227,9 +255,8 @@ func TestHostUsersCannotReachLayers(t *testing.T) {
 	s := newStore(t, Name)
 	top := s.store.GraphRoot()
 	base := s.mustPull(t, "", "su mode=4755")
-	ids := []idtools.IDMap{{HostID: 100000, Size: 1000}}
-	_, mapped := s.run(t, base, &storage.ContainerOptions{IDMappingOptions: types.IDMappingOptions{UIDMap: ids, GIDMap: ids}})
-	for _, path := range []string{mapped, s.Mount(t, base), top + "/unionkit/layers/" + base + "/diff"} {
+	_, mapped := s.run(t, base, withIDMap())
+	for _, path := range []string{mapped, s.Mount(t, base), top + "/overlay/" + base + "/diff"} {
 		assert.Check(t, !storetest.CanReach(t, 1000, top, path), path)
 		assert.Equal(t, storetest.CanReach(t, 100000, top, path), path == mapped)
 	}
@@ -254,10 +281,9 @@ func TestOwnOptionsKeepMetacopy(t *testing.T) {
 
 func TestPullReplacesAForgottenLayer(t *testing.T) {
 	s := newStore(t, Name)
-	driver, err := s.store.GraphDriver()
-	assert.NilError(t, err)
-	assert.NilError(t, driver.Create("forgotten", "", nil))
-	_, err = driver.ApplyDiff("forgotten", graphdriver.ApplyDiffOpts{Diff: bytes.NewReader(layertest.Tar(t, "old"))})
+	driver := s.driver(t)
+	assert.NilError(t, errors.Join(driver.Create("forgotten", "", nil), driver.Create("above", "forgotten", nil)))
+	_, err := driver.ApplyDiff("forgotten", graphdriver.ApplyDiffOpts{Diff: bytes.NewReader(layertest.Tar(t, "old"))})
 	assert.NilError(t, err)
 
 	_, _, err = s.store.PutLayer("forgotten", "", nil, "", false, nil, bytes.NewReader(layertest.Tar(t, "new")))
@@ -273,18 +299,4 @@ func TestSizeOfAContainerThatCannotBeCommitted(t *testing.T) {
 	size, err := s.store.DiffSize("", container.LayerID)
 	assert.NilError(t, err)
 	assert.Assert(t, size >= written && size < written+16<<10, size)
-}
-
-// The commit of a container with an id map reads the copy in place of the image's top layer.
-func TestMappedCopyIsPushed(t *testing.T) {
-	ids := []idtools.IDMap{{HostID: 100000, Size: 1000}}
-	layer := layertest.Tar(t, ".wh..wh.plnk/", ".wh..wh.plnk/1 data=1", "a hard=.wh..wh.plnk/1")
-	s := newStore(t, Name)
-	top, diffID, err := s.Pull("", bytes.NewReader(layer))
-	assert.NilError(t, err)
-	container, _ := s.run(t, top, &storage.ContainerOptions{IDMappingOptions: types.IDMappingOptions{UIDMap: ids, GIDMap: ids}})
-	own, err := s.store.Layer(container.LayerID)
-	assert.NilError(t, err)
-	assert.Assert(t, own.Parent != top)
-	assert.NilError(t, storetest.CheckPush(s, own.Parent, diffID))
 }

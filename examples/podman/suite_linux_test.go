@@ -18,12 +18,13 @@ import (
 	"github.com/unionkit/unionkit/internal/testenv"
 )
 
-const stock = "overlay"
+const stock = stockName
 
 // rootlessEnv names the driver whose suite a child process is to run.
 const rootlessEnv = "UNIONKIT_TEST_ROOTLESS_DRIVER"
 
 func TestMain(m *testing.M) {
+	os.Setenv("CONTAINERS_STORAGE_CONF", os.DevNull) // and not this machine's
 	switch {
 	case reexec.Init(): // the stock driver unpacks in a copy of the program
 	case os.Getenv(rootlessEnv) != "":
