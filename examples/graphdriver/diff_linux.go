@@ -34,7 +34,8 @@ func (d *driver) Changes(id, parent string) ([]archive.Change, error) {
 }
 
 func (d *driver) DiffSize(id, parent string) (int64, error) {
-	return d.store.DiffSize(ctx, id, parent, d.diffOptions())
+	result, err := d.store.Changes(ctx, id, parent, d.diffOptions())
+	return result.Size, err
 }
 
 // ApplyDiff fills a layer that has been created and not changed since.

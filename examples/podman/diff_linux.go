@@ -120,7 +120,8 @@ func (d *driver) DiffSize(id string, mappings *idtools.IDMappings, from string, 
 	if err != nil {
 		return 0, err
 	}
-	return d.store.DiffSize(ctx, id, from, opts)
+	result, err := d.store.Changes(ctx, id, from, opts)
+	return result.Size, err
 }
 
 func (d *driver) DiffGetter(id string) (graphdriver.FileGetCloser, error) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"syscall"
 
 	graphdriver "go.podman.io/storage/drivers"
@@ -103,21 +104,30 @@ func (d *driver) mapIDs(l layerstore.Layer, stack *overlay.Stack, mappings *idto
 		return err
 	}
 	ids := idMaps(mappings)
-	for _, m := range ids.UIDs {
-		stack.UIDMap = append(stack.UIDMap, overlay.IDMap(m))
-	}
-	for _, m := range ids.GIDs {
-		stack.GIDMap = append(stack.GIDMap, overlay.IDMap(m))
-	}
-	if stack.Upper == "" {
+	stack.UIDMap, stack.GIDMap = ids.UIDs, ids.GIDs
+	switch {
+	case stack.Upper == "":
 		return nil
+	case d.store.FUSE:
+		err = unmapRoot(l.Diff, ids)
+	default:
+		err = d.store.MapUpper(ctx, l, ids)
 	}
-	if !d.store.FUSE { // which maps the upper too
-		if err := d.store.MapUpper(ctx, l, ids); err != nil {
-			return err
-		}
+	if err != nil {
+		return err
 	}
 	return ids.Restrict(l.Dir)
+}
+
+// unmapRoot is for fuse-overlayfs, which maps the upper's ids too. The stock driver
+// gives the upper's root to a host id all the same, so that it shows as nobody's.
+func unmapRoot(upper string, ids layerstore.IDs) error {
+	owner, err := hostmount.Owner(upper)
+	isContainerID := func(m whiteout.IDMap) bool { return owner >= m.ContainerID && owner-m.ContainerID < m.Size }
+	if err != nil || owner != hostmount.RootID(ids.UIDs) || slices.ContainsFunc(ids.UIDs, isContainerID) {
+		return err
+	}
+	return os.Chown(upper, 0, 0)
 }
 
 // mount trusts what a volatile mount has left, as podman's own driver does: podman

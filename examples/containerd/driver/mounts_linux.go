@@ -78,7 +78,7 @@ func (s *Snapshotter) mapIDs(stack *overlay.Stack, info snapshots.Info) ([]strin
 	// containerd has made a copy if a proxy's configuration leaves out remap-ids.
 	if info.Parent != "" {
 		owner, err := hostmount.Owner(stack.Lowers[0])
-		if err != nil || owner != 0 && owner == hostmount.RootID(convertMaps(mapped.UIDMap)) {
+		if err != nil || owner != 0 && owner == hostmount.RootID(mapped.UIDMap) {
 			return nil, err
 		}
 	}
@@ -144,12 +144,5 @@ func idMaps(stack overlay.Stack) (uids, gids []whiteout.IDMap, mappedLowers bool
 	if stack.Upper == "" {
 		return nil, nil, false
 	}
-	return convertMaps(stack.UIDMap), convertMaps(stack.GIDMap), len(stack.UIDMap) > 0
-}
-
-func convertMaps(maps []overlay.IDMap) (converted []whiteout.IDMap) {
-	for _, m := range maps {
-		converted = append(converted, whiteout.IDMap(m))
-	}
-	return converted
+	return stack.UIDMap, stack.GIDMap, len(stack.UIDMap) > 0
 }

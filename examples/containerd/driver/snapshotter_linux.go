@@ -98,7 +98,7 @@ func (s *Snapshotter) makeDirs(ctx context.Context, snapshot storage.Snapshot, i
 		return err
 	}
 	// An image's layer is flushed once it has been filled.
-	opts := whiteout.ApplyOptions{Format: s.format, Base: true, NoSync: unpackKey.MatchString(info.Name)}
+	opts := whiteout.ApplyOptions{Format: s.format, Base: info.Labels[labelFutureParent] == "", NoSync: unpackKey.MatchString(info.Name)}
 	if len(snapshot.ParentIDs) > 0 {
 		opts.Base, opts.Lowers = false, stack.Lowers
 		opts.UIDMap, opts.GIDMap, opts.IDMappedLowers = idMaps(stack)

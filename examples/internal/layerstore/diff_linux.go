@@ -40,22 +40,6 @@ func (s *Store) Changes(ctx context.Context, id, from string, opts whiteout.Diff
 	return result, err
 }
 
-// DiffSize returns the bytes in the files that Diff would write. Both projects ask it
-// of running containers, so one whose files are vanishing, or that has a file which no
-// layer can hold, is measured by its disk usage.
-func (s *Store) DiffSize(ctx context.Context, id, from string, opts whiteout.DiffOptions) (int64, error) {
-	l, err := s.Load(id)
-	if err != nil {
-		return 0, err
-	}
-	result, err := s.Changes(ctx, id, from, opts)
-	unlistable := errors.Is(err, whiteout.ErrChanged) || errors.Is(err, whiteout.ErrUnrepresentable)
-	if !unlistable || from != l.Parent {
-		return result.Size, err
-	}
-	usage, err := whiteout.Usage(ctx, l.Diff)
-	return usage.Bytes, err
-}
 
 // compare calls diff with the directory and options that compare l with the layer
 // from. Against its parent that is the layer's own directory. Against any other
