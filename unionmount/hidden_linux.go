@@ -32,8 +32,7 @@ func (e *entry) owns(ctx context.Context, path string, top mountsys.Point) bool 
 	if top.Unique || top.Ino > 2 || e.stack == nil {
 		return true
 	}
-	err := callStack(path, func() error { return e.stack.Verify(ctx, path) })
-	return !errors.Is(err, ErrMismatch)
+	return !errors.Is(e.stack.Verify(ctx, path), ErrMismatch)
 }
 
 // checkGone returns nil only if e's mount, which is not the topmost at its path,

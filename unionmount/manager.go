@@ -1,13 +1,11 @@
 package unionmount
 
 import (
-	"cmp"
 	"context"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
@@ -35,10 +33,6 @@ type ManagerOptions struct {
 	// Observer is told of each [Event], concurrently for different targets and
 	// in order for each. Calls for that target wait until it returns, so it must
 	// not make one itself, nor call Cleanup or Close.
-	//
-	// If it panics, so does the Get or Put that called it, and that Get takes no
-	// reference. Cleanup returns the panic as an error, and so does Close if it
-	// happened in the background.
 	Observer func(Event)
 }
 
@@ -62,8 +56,6 @@ type Manager struct {
 	calls   int // under way, pending teardowns included
 	closed  bool
 	drained chan struct{} // closed once closed is set and calls is 0
-	// teardownErr is the Observer's first panic during a deferred teardown.
-	teardownErr error
 }
 
 // An entry is the state of one target, kept while it is mounted or in use.
@@ -99,7 +91,7 @@ func NewManager(opts ManagerOptions) *Manager {
 // Key, or has a mount that s.Verify rejects; Get never mounts on top of one. A
 // mount that was removed from outside is made again; for one that is only hidden
 // or moved the error matches EBUSY. A FUSE mount of s whose server has ended is
-// replaced, also after a restart. A panic in s is returned as an error.
+// replaced, also after a restart.
 func (m *Manager) Get(ctx context.Context, target string, s Stack) error {
 	if err := ctx.Err(); err != nil {
 		return newError("mount", target, err)
@@ -152,11 +144,11 @@ func (m *Manager) Close(ctx context.Context) error {
 	m.closed = true
 	m.mu.Unlock()
 	if idle {
-		return m.teardownErr // no call is left to write it
+		return nil
 	}
 	select {
 	case <-m.drained:
-		return m.teardownErr
+		return nil
 	case <-ctx.Done():
 		return newError("close", "the mount manager", ctx.Err())
 	}
@@ -205,13 +197,7 @@ func (m *Manager) finish(e *entry) {
 	e.teardown = nil
 	go func() {
 		defer m.finish(e)
-		err := dirfd.PanicAsError(func() error {
-			teardown()
-			return nil
-		})
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.teardownErr = cmp.Or(m.teardownErr, newError("unmount", e.path, err))
+		teardown()
 	}()
 }
 

@@ -19,7 +19,6 @@ import (
 var (
 	errOtherKey       = fmt.Errorf("held for another stack: %w", ErrMismatch)
 	errNothingMounted = fmt.Errorf("the stack reported success: %w", procmounts.ErrNotMounted)
-	errPanic          = errors.New("the stack panicked")
 )
 
 // lockTarget returns the locked entry of the path that target leads to.
@@ -70,14 +69,7 @@ func (m *Manager) topMount(ctx context.Context, path string) (mountsys.Point, er
 
 func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	start := time.Now()
-	var key string
-	err := callStack(e.path, func() error {
-		key = s.Key()
-		return nil
-	})
-	if err != nil {
-		return m.failed(e, start, err)
-	}
+	key := s.Key()
 	m.forgetIfRemoved(ctx, e, start)
 	if e.stack != nil && e.key != key {
 		return newError("mount", e.path, errOtherKey)
@@ -99,8 +91,8 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	}
 	adopting := top.IsRoot
 	if adopting {
-		if err := callStack(e.path, func() error { return s.Verify(ctx, e.path) }); err != nil {
-			return m.failed(e, start, err)
+		if err := s.Verify(ctx, e.path); err != nil {
+			return m.failed(e, start, asError("mount", e.path, err))
 		}
 	}
 	if !owned { // it is owned without a stack if a failed Put has adopted it
@@ -122,7 +114,7 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 	e.refs++
 	e.mount, e.seenAt, e.stack, e.key = top, time.Now(), s, key
 	if !announced {
-		m.announce(ctx, e, Event{Kind: Mounted, Target: e.path, Duration: time.Since(start), Adopted: adopting})
+		m.observe(Event{Kind: Mounted, Target: e.path, Duration: time.Since(start), Adopted: adopting})
 	}
 	return nil
 }
@@ -158,29 +150,12 @@ func (m *Manager) removeDead(ctx context.Context, e *entry, s Stack, top mountsy
 	return top, newError("mount", e.path, err)
 }
 
-// announce sends the event of a Get. If the Observer panics, Get's caller will
-// never call Put, so announce gives the reference back.
-func (m *Manager) announce(ctx context.Context, e *entry, event Event) {
-	delivered := false
-	defer func() {
-		if !delivered {
-			_ = dirfd.PanicAsError(func() error { return m.put(context.WithoutCancel(ctx), e) }) // the first panic goes on
-		}
-	}()
-	m.observe(event)
-	delivered = true
-}
-
 // mountStack mounts s on path, which has no mount, and leaves none if it fails.
 func (m *Manager) mountStack(ctx context.Context, path string, s Stack) (mountsys.Point, error) {
-	err := callStack(path, func() error { return s.Mount(ctx, path) })
+	if err := s.Mount(ctx, path); err != nil {
+		return mountsys.Point{}, asError("mount", path, err)
+	}
 	ctx = context.WithoutCancel(ctx)
-	if errors.Is(err, errPanic) { // it had no chance to clean up
-		err = errors.Join(err, unmount(ctx, path, m.opts.Unmount))
-	}
-	if err != nil {
-		return mountsys.Point{}, err
-	}
 	top, err := m.topMount(ctx, path)
 	switch {
 	case errors.Is(err, unix.EAGAIN): // an aufs in maintenance mode, which a bare unmount would hang on
@@ -191,17 +166,6 @@ func (m *Manager) mountStack(ctx context.Context, path string, s Stack) (mountsy
 		err = errNothingMounted
 	}
 	return top, newError("mount", path, err)
-}
-
-// callStack calls a method of a Stack, and makes an *Error of its error or panic.
-func callStack(path string, call func() error) (err error) {
-	defer func() {
-		value := recover()
-		if value != nil {
-			err = newError("mount", path, fmt.Errorf("%w: %v", errPanic, value))
-		}
-	}()
-	return asError("mount", path, call())
 }
 
 // forgetIfRemoved carries out ManagerOptions.ForgetRemoved, and reports whether it

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
+	"gotest.tools/v3/assert/cmp"
 
 	"github.com/unionkit/unionkit/procmounts"
 )
@@ -119,14 +120,12 @@ func (idleStack) Mount(context.Context, string) error { return nil }
 
 func TestMisbehavingStacks(t *testing.T) {
 	h := newHarness(t, ManagerOptions{})
-	boom := func(context.Context) error { panic("boom") }
-	assert.ErrorContains(t, h.get(tmpfsStack{before: boom}), "panicked: boom")
-	assert.ErrorContains(t, h.get(tmpfsStack{after: boom}), "panicked: boom")
-	assert.ErrorIs(t, h.get(nil), errPanic)
+	boom := tmpfsStack{before: func(context.Context) error { panic("boom") }}
+	assert.Assert(t, cmp.Panics(func() { _ = h.get(boom) }))
 	assert.ErrorIs(t, h.get(idleStack{}), procmounts.ErrNotMounted)
 	h.assertIdle()
 	assert.NilError(t, h.get(stackA))
-	h.assertEvents("failed failed failed failed mounted")
+	h.assertEvents("failed mounted")
 }
 
 func TestMountRemovedFromOutside(t *testing.T) {

@@ -4,8 +4,6 @@ import (
 	"errors"
 	"path"
 	"sync"
-
-	"github.com/unionkit/unionkit/internal/dirfd"
 )
 
 // maxParallel lets many busy mounts wait out their retries together, without
@@ -16,10 +14,7 @@ const maxParallel = 64
 // unmounting, and returns all the errors.
 func inParallel(paths []string, unmount func(path string) error) error {
 	errs := make([]error, len(paths))
-	call := func(i int) {
-		// A Stack or an Observer may panic.
-		errs[i] = asError("unmount", paths[i], dirfd.PanicAsError(func() error { return unmount(paths[i]) }))
-	}
+	call := func(i int) { errs[i] = asError("unmount", paths[i], unmount(paths[i])) }
 	if len(paths) < 2 || !othersSeeSameMounts() {
 		for i := range paths {
 			call(i)

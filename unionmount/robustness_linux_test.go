@@ -15,7 +15,6 @@ import (
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
-	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/procmounts"
@@ -75,7 +74,7 @@ func TestPutSaysWhenItCannotTell(t *testing.T) {
 }
 
 // No mount is touched here: an unguarded unmount of the root would make it read-only.
-func TestRootIsRecognisedWithoutMountIDs(t *testing.T) {
+func TestRootIsRecognisedByItsName(t *testing.T) {
 	dir := scratch(t)
 	assert.NilError(t, os.Symlink("/", dir+"/link"))
 	for path, want := range map[string]bool{"/": true, "/..": true, dir + "/link/dev/..": true, dir: false} {
@@ -224,35 +223,6 @@ func TestFailureAfterMountLeavesNoMount(t *testing.T) {
 	assert.NilError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
 	assert.ErrorIs(t, err, unix.EMFILE)
 	h.assertIdle()
-}
-
-func TestPanicsOfTheObserver(t *testing.T) {
-	panicOn := func(kind EventKind) func(Event) {
-		return func(event Event) {
-			if event.Kind == kind {
-				panic("observer's bug")
-			}
-		}
-	}
-	t.Run("Get", func(t *testing.T) {
-		h := newHarness(t, ManagerOptions{Observer: panicOn(Mounted)})
-		assert.ErrorContains(t, dirfd.PanicAsError(func() error { return h.get(stackA) }), "observer's bug")
-		h.assertIdle()
-	})
-	t.Run("Cleanup", func(t *testing.T) {
-		h := newHarness(t, ManagerOptions{Observer: panicOn(Unmounted)})
-		assert.NilError(t, h.get(stackA))
-		assert.NilError(t, h.Get(t.Context(), mkdir(t, h.dir+"/other"), stackB))
-		assert.ErrorContains(t, h.Cleanup(t.Context(), h.dir), "observer's bug")
-		h.assertIdle()
-	})
-	t.Run("deferred", func(t *testing.T) {
-		h := newHarness(t, ManagerOptions{Observer: panicOn(Unmounted), MaxDeferred: 1})
-		assert.NilError(t, h.get(newExclusiveOverlay(t, h.dir)))
-		assert.NilError(t, h.put())
-		assert.ErrorContains(t, h.Close(t.Context()), "observer's bug")
-		h.assertIdle()
-	})
 }
 
 func TestErrorsHaveOneType(t *testing.T) {
