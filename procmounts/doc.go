@@ -13,7 +13,7 @@
 // mount. The table is read again when a mount that must exist is missing, but a
 // listing cannot notice the loss of a mount that nothing else points to.
 // If the reads run out, or an aufs on the path is in maintenance mode, the error
-// matches EAGAIN. If the table is needed and /proc is not mounted, it matches
+// matches EAGAIN. If /proc is needed and not mounted, it matches
 // [errors.ErrUnsupported].
 //
 // All functions are safe for concurrent use. [Parse] works on every system; the

@@ -3,7 +3,6 @@ package procmounts
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -27,9 +26,6 @@ func readTable() ([]*Info, error) {
 	runtime.LockOSThread() // thread-self must outlive the read
 	defer runtime.UnlockOSThread()
 	f, err := os.Open("/proc/thread-self/mountinfo")
-	if errors.Is(err, fs.ErrNotExist) { // before Linux 3.17
-		f, err = os.Open("/proc/self/mountinfo")
-	}
 	if mountsys.IsMissing(err) {
 		return nil, errNoTable
 	}

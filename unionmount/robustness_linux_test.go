@@ -75,10 +75,12 @@ func TestPutSaysWhenItCannotTell(t *testing.T) {
 
 // No mount is touched here: an unguarded unmount of the root would make it read-only.
 func TestRootIsRecognisedByItsName(t *testing.T) {
+	root, err := mountsys.StatPoint("/")
+	assert.NilError(t, err)
 	dir := scratch(t)
 	assert.NilError(t, os.Symlink("/", dir+"/link"))
 	for path, want := range map[string]bool{"/": true, "/..": true, dir + "/link/dev/..": true, dir: false} {
-		assert.Equal(t, isProcessRoot(path, mountsys.Point{IsRoot: true}), want, path)
+		assert.Equal(t, isProcessRoot(path, mountsys.Point{IsRoot: true, Unique: !root.Unique}), want, path)
 	}
 }
 

@@ -100,11 +100,10 @@ func topMount(path string) (mountsys.Point, error) {
 // isProcessRoot reports whether the mount point at path may be this process's root.
 func isProcessRoot(path string, point mountsys.Point) bool {
 	root, err := mountsys.StatPoint("/")
-	if err == nil && root.ID != 0 && point.ID != 0 && root.Unique == point.Unique {
+	if err == nil && root.Unique == point.Unique {
 		return root.ID == point.ID
 	}
-	// There are no ids before Linux 5.8 without /proc. But then no magic link can
-	// lead to the root either, so its name tells.
+	// The ids are of two kinds where a filesystem has refused statx.
 	resolved, err := mountsys.Resolve(path)
 	return resolved == "/" || err != nil && !mountsys.IsMissing(err)
 }

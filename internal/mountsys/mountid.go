@@ -11,8 +11,7 @@ package mountsys
 type Point struct {
 	// IsRoot says that the path is a mount point.
 	IsRoot bool
-	// ID is the unique id if Unique is set, and otherwise the table's. It is 0
-	// where an old kernel without /proc has no way to give one.
+	// ID is the unique id if Unique is set, and otherwise the table's.
 	ID     uint64
 	Unique bool
 	// TableID is the id in the mount table, or 0 if it is not known.

@@ -2,11 +2,9 @@ package mountsys
 
 import (
 	"errors"
-	"fmt"
 	"io/fs"
 	"path/filepath"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
@@ -16,10 +14,10 @@ import (
 // only one of the two ids, the unique one if it can.
 func StatPoint(path string) (Point, error) { return stat(path, true, unix.STATX_MNT_ID_UNIQUE) }
 
-// StatForTable is like Stat but always gives the id that the mount table uses.
+// StatForTable is like StatPoint but always gives the id that the mount table uses.
 func StatForTable(path string) (Point, error) { return stat(path, true, unix.STATX_MNT_ID) }
 
-// LstatPoint is like Stat but does not follow a final symlink, and gives both ids of a
+// LstatPoint is like StatPoint but does not follow a final symlink, and gives both ids of a
 // mount point: the table's serves where statmount is denied.
 func LstatPoint(path string) (Point, error) {
 	point, err := stat(path, false, unix.STATX_MNT_ID_UNIQUE)
@@ -69,9 +67,6 @@ func stat(path string, follow bool, idMask int) (Point, error) {
 // withoutStatx compares the mounts of the path and of its parent.
 func withoutStatx(path string, follow bool) (Point, error) {
 	id, err := tableID(path, follow)
-	if errors.Is(err, dirfd.ErrUnknownMount) {
-		return withoutIDs(path, follow)
-	}
 	if err != nil || !follow && IsSymlink(path) {
 		return Point{ID: id, TableID: id}, err
 	}
@@ -80,9 +75,6 @@ func withoutStatx(path string, follow bool) (Point, error) {
 		return Point{}, err
 	}
 	parentID, err := tableID(filepath.Dir(resolved), true)
-	if errors.Is(err, dirfd.ErrUnknownMount) { // then it is on another filesystem
-		parentID, err = 0, nil
-	}
 	return Point{IsRoot: id != parentID || resolved == "/", ID: id, TableID: id}, err
 }
 
@@ -98,18 +90,4 @@ func tableID(path string, follow bool) (uint64, error) {
 	defer unix.Close(fd)
 	mount, err := dirfd.MountOf(dirfd.Inode{FD: fd})
 	return uint64(mount), err
-}
-
-func withoutIDs(path string, follow bool) (Point, error) {
-	if !follow && IsSymlink(path) {
-		return Point{}, nil
-	}
-	mounted, sure, err := mountinfo.MountedFast(path)
-	if err == nil && !sure {
-		err = dirfd.ErrUnknownMount
-	}
-	if err != nil {
-		return Point{}, fmt.Errorf("find out whether %s is a mount point: %w", path, err)
-	}
-	return Point{IsRoot: mounted}, nil
 }

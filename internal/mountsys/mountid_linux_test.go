@@ -45,9 +45,6 @@ func TestOldKernelsMethodAgreesWithStatx(t *testing.T) {
 		old, err := withoutStatx(c.path, c.follow)
 		assert.NilError(t, err)
 		assert.Equal(t, old, Point{IsRoot: c.isRoot, ID: byStatx.ID, TableID: byStatx.ID}, "%+v", c)
-		bare, err := withoutIDs(c.path, c.follow)
-		assert.NilError(t, err)
-		assert.Equal(t, bare.IsRoot, c.isRoot, "%+v", c)
 	}
 	_, err := withoutStatx("missing", true)
 	assert.Assert(t, IsMissing(err))
