@@ -3,8 +3,6 @@ package aufs
 import (
 	"context"
 	"time"
-
-	"github.com/unionkit/unionkit/internal/mounterr"
 )
 
 // FlushOptions adjusts [Flush].
@@ -30,5 +28,5 @@ type FlushOptions struct {
 // Errors match unionmount.ErrNotFlushed. Target must show the root of the
 // filesystem, since a walk from a subdirectory would miss names.
 func Flush(ctx context.Context, target string, opts FlushOptions) error {
-	return mounterr.New("flush", target, flush(ctx, target, opts))
+	return publicError("flush", target, flush(ctx, target, opts))
 }

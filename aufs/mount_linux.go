@@ -14,7 +14,6 @@ import (
 
 	"github.com/unionkit/unionkit/internal/aufsctl"
 	"github.com/unionkit/unionkit/internal/dirfd"
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -230,7 +229,7 @@ func appendOrUnmount(ctx context.Context, k kernel, target string, appends []uni
 	}
 	// Lazily, since not even a visitor may keep half a stack in place.
 	if detachErr := k.detach(target); detachErr != nil {
-		return errors.Join(err, mounterr.At("unmount", target, detachErr))
+		return errors.Join(err, &unionmount.Error{Op: "unmount", Path: target, Err: detachErr})
 	}
 	return err
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -44,13 +43,13 @@ const (
 func (s Stack) Plan(target string) ([]unionmount.Call, error) {
 	list, err := distinct(s, func(path string) (string, error) { return mountsys.TidyPath(path), nil })
 	if err != nil {
-		return nil, mounterr.New("mount", target, err)
+		return nil, publicError("mount", target, err)
 	}
 	if s.ACL == Auto {
 		s.ACL = On
 	}
 	calls, err := s.plan(target, list)
-	return calls, mounterr.New("mount", target, err)
+	return calls, publicError("mount", target, err)
 }
 
 // plan takes the layers from list, not from s.

@@ -6,8 +6,6 @@ import (
 	"fmt"
 
 	pkgerrors "github.com/pkg/errors"
-
-	"github.com/unionkit/unionkit/internal/mounterr"
 )
 
 var errNoAUFS = fmt.Errorf("the kernel has no aufs: %w", errors.ErrUnsupported)
@@ -22,5 +20,5 @@ func Supported() error { return pkgerrors.WithStack(supported()) }
 // works on a full disk. The answers are those of [Supported], and the text of a no
 // is the reason.
 func Probe(ctx context.Context, dir string) error {
-	return mounterr.New("probe", dir, probe(ctx, dir))
+	return publicError("probe", dir, probe(ctx, dir))
 }

@@ -2,10 +2,12 @@ package aufs
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io/fs"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
+	pkgerrors "github.com/pkg/errors"
+
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -67,14 +69,14 @@ var _ unionmount.Stack = Stack{}
 // So does an option that is set to On and that the kernel lacks. Errors are of
 // type [*unionmount.Error].
 func (s Stack) Mount(ctx context.Context, target string) error {
-	return mounterr.New("mount", target, s.mount(ctx, target))
+	return publicError("mount", target, s.mount(ctx, target))
 }
 
 // Verify returns nil if target shows the root of an aufs with exactly the layers
 // and options of s. Otherwise the error matches [unionmount.ErrMismatch], or
 // procmounts.ErrNotMounted if target is no mount point.
 func (s Stack) Verify(ctx context.Context, target string) error {
-	return mounterr.New("verify", target, s.verify(ctx, target))
+	return publicError("verify", target, s.verify(ctx, target))
 }
 
 // Key is equal for stacks that mount the same. It goes by the text of paths,
@@ -105,7 +107,7 @@ type Branch struct {
 // [unionmount.ErrMismatch].
 func Branches(path string) ([]Branch, error) {
 	list, err := branches(path)
-	return list, mounterr.New("list branches of", path, err)
+	return list, publicError("list branches of", path, err)
 }
 
 func (s Stack) writable() bool { return s.Upper != "" && !s.ReadOnly }
@@ -150,4 +152,15 @@ func distinct[ID comparable](s Stack, identify func(path string) (ID, error)) ([
 func invalid(reason string) error { return fmt.Errorf("%s: %w", reason, fs.ErrInvalid) }
 
 // mountError names the path at fault, where that is not the target.
-func mountError(path string, err error) error { return mounterr.At("mount", path, err) }
+func mountError(path string, err error) error {
+	return &unionmount.Error{Op: "mount", Path: path, Err: err}
+}
+
+// publicError is for exported functions. It returns err with a stack trace and as a
+// *unionmount.Error, unless err holds one already. It returns nil for nil.
+func publicError(op, path string, err error) error {
+	if err != nil && !errors.As(err, new(*unionmount.Error)) {
+		err = &unionmount.Error{Op: op, Path: path, Err: err}
+	}
+	return pkgerrors.WithStack(err)
+}

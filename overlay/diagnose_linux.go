@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/unionkit/unionkit/internal/dirfd"
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
@@ -19,7 +18,7 @@ import (
 // diagnose finds out why a mount failed, since the kernel mostly says only EINVAL.
 // Checking after a failure, and not before every mount, keeps success cheap.
 func (m *mounter) diagnose(err error) error {
-	failure := mounterr.At("mount", m.target, err)
+	failure := failureAt("mount", m.target, err)
 	errors.As(err, &failure)
 	// Without /proc, short names and auxiliary mounts fail as missing files.
 	if errors.Is(err, fs.ErrNotExist) && !exists(descriptorDir) && m.allExist() {

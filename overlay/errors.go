@@ -4,6 +4,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+
+	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/mountsys"
+	"github.com/unionkit/unionkit/unionmount"
 )
 
 var (
@@ -59,4 +64,23 @@ func wrap(err error, action string) error {
 		return nil
 	}
 	return fmt.Errorf("%s: %w", action, err)
+}
+
+// publicError is for exported functions. It returns err with a stack trace and as a
+// *unionmount.Error, unless err holds one already. It returns nil for nil.
+func publicError(op, path string, err error) error {
+	if err != nil && !errors.As(err, new(*unionmount.Error)) {
+		err = failureAt(op, path, err)
+	}
+	return pkgerrors.WithStack(err)
+}
+
+// failureAt keeps the kernel's message, if err has one.
+func failureAt(op, path string, err error) *unionmount.Error {
+	failure := &unionmount.Error{Op: op, Path: path, Err: err}
+	var explained *mountsys.KernelError
+	if errors.As(err, &explained) {
+		failure.Err, failure.Message = explained.Err, explained.Message
+	}
+	return failure
 }

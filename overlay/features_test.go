@@ -10,8 +10,6 @@ import (
 	"testing"
 
 	"gotest.tools/v3/assert"
-
-	"github.com/unionkit/unionkit/internal/mounterr"
 )
 
 func throughJSON(t testing.TB, f Features) Features {
@@ -43,7 +41,7 @@ func TestFeaturesSurviveJSON(t *testing.T) {
 	causes := []error{errors.ErrUnsupported, syscall.EPERM, syscall.EIO, fs.ErrPermission, ErrDowngraded, context.Canceled}
 	for _, name := range answerFields() {
 		for _, answer := range []error{
-			unsupported("no", mounterr.New("mount", "p", syscall.EPERM)), wrap(syscall.EIO, "read"),
+			unsupported("no", publicError("mount", "p", syscall.EPERM)), wrap(syscall.EIO, "read"),
 			unsupported("", ErrDowngraded), context.Canceled, errors.New(""),
 		} {
 			f := Features{FUSEFormat: formatAUFS, Defaults: ModuleDefaults{Metacopy: true, NFSExport: true}}

@@ -9,7 +9,6 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"gotest.tools/v3/assert"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
@@ -115,7 +114,7 @@ func (f *fixture) expectLayers(depth int) {
 }
 
 func (f *fixture) try(s Stack) error {
-	return mounterr.New("mount", f.target, mount(f.Context(), s, f.target, f.route))
+	return publicError("mount", f.target, mount(f.Context(), s, f.target, f.route))
 }
 
 // mount checks on the way what holds for every mount.

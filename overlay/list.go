@@ -7,7 +7,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/record"
 )
 
@@ -29,7 +28,7 @@ import (
 // [Stack.Mount] has none of these limits.
 func (s Stack) MountOptions() ([]string, error) {
 	list, err := mountOptions(s)
-	return list, mounterr.New("render", "mount options", err)
+	return list, publicError("render", "mount options", err)
 }
 
 func mountOptions(s Stack) ([]string, error) {
@@ -123,7 +122,7 @@ func checkNoMountCommands(options []string) error {
 func ParseOptions(options []string) (Stack, error) {
 	s, err := parseStack(options)
 	if err != nil {
-		return Stack{}, mounterr.New("parse", "mount options", err)
+		return Stack{}, publicError("parse", "mount options", err)
 	}
 	return s, nil
 }

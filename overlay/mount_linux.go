@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/internal/record"
 )
@@ -256,4 +255,4 @@ func (m *mounter) unmount() error {
 }
 
 // mountError names the path at fault.
-func mountError(path string, err error) error { return mounterr.At("mount", path, err) }
+func mountError(path string, err error) error { return failureAt("mount", path, err) }

@@ -42,9 +42,9 @@ func parseList(items []string) (optionList, error) {
 		case roleData.key():
 			lowers = append(lowers, directory{role: roleData, name: o.value})
 		case roleUpper.key():
-			upperAndWork = slices.Insert(upperAndWork, 0, directory{role: roleUpper, name: unescape(o.value)})
+			upperAndWork = slices.Insert(upperAndWork, 0, directory{role: roleUpper, name: mountsys.UnescapeOverlayPath(o.value)})
 		case roleWork.key():
-			upperAndWork = append(upperAndWork, directory{role: roleWork, name: unescape(o.value)})
+			upperAndWork = append(upperAndWork, directory{role: roleWork, name: mountsys.UnescapeOverlayPath(o.value)})
 		default:
 			list.others = append(list.others, parseOption(strings.TrimSpace(text)))
 		}
@@ -103,40 +103,17 @@ func rejoinLabels(items []string) []string {
 	return joined
 }
 
-// splitLowers parses the value of a lowerdir option. One colon separates lowers,
-// and two come before each data-only lower. A stray colon gives an empty name.
+// splitLowers parses the value of a lowerdir option.
 func splitLowers(list string) []directory {
 	var dirs []directory
-	start, kind := 0, roleLower
-	for i := 0; i < len(list); i++ {
-		switch list[i] {
-		case '\\':
-			i++
-		case ':':
-			dirs = append(dirs, directory{role: kind, name: unescape(list[start:i])})
-			kind = roleLower
-			if strings.HasPrefix(list[i:], "::") {
-				kind = roleData
-				i++
-			}
-			start = i + 1
+	for _, lower := range mountsys.SplitLowerdir(list) {
+		dir := directory{role: roleLower, name: lower.Path}
+		if lower.DataOnly {
+			dir.role = roleData
 		}
+		dirs = append(dirs, dir)
 	}
-	return append(dirs, directory{role: kind, name: unescape(list[start:])})
-}
-
-// unescape undoes escape.
-func unescape(text string) string {
-	path := make([]byte, 0, len(text))
-	for i := 0; i < len(text); i++ {
-		if text[i] == '\\' {
-			i++
-		}
-		if i < len(text) {
-			path = append(path, text[i])
-		}
-	}
-	return string(path)
+	return dirs
 }
 
 func (l optionList) has(text string) bool { return slices.Contains(l.others, parseOption(text)) }

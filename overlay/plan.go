@@ -5,7 +5,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -26,7 +25,7 @@ const paddedSource = "padded-overlay"
 // calls, and match [io/fs.ErrInvalid]. [Stack.Mount] has none of these limits.
 func (s Stack) Plan(target string) ([]unionmount.Call, error) {
 	calls, err := plan(s, target)
-	return calls, mounterr.New("plan", target, err)
+	return calls, publicError("plan", target, err)
 }
 
 func plan(s Stack, target string) ([]unionmount.Call, error) {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/mountsys"
 )
 
@@ -89,7 +88,7 @@ func Probe(ctx context.Context, dir string) (Features, error) {
 	if err == nil {
 		return f, nil
 	}
-	err = mounterr.New("probe", dir, err)
+	err = publicError("probe", dir, err)
 	f = Features{}
 	for _, answer := range f.answers() {
 		*answer = err

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/unionkit/unionkit/internal/mounterr"
 	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -128,7 +127,7 @@ const (
 // [unionmount.ErrTooManyLayers] and the errors of this package. A system call
 // that has begun is not interrupted by ctx.
 func (s Stack) Mount(ctx context.Context, target string) error {
-	return mounterr.New("mount", target, mount(ctx, s, target, allRoutes()))
+	return publicError("mount", target, mount(ctx, s, target, allRoutes()))
 }
 
 // Verify returns nil if the topmost mount on target is s: the same directories
@@ -147,7 +146,7 @@ func (s Stack) Mount(ctx context.Context, target string) error {
 // directory is known by its inode number alone, and not at all if the target
 // covers it or the caller may not read it.
 func (s Stack) Verify(ctx context.Context, target string) error {
-	return mounterr.New("verify", target, verify(ctx, s, target))
+	return publicError("verify", target, verify(ctx, s, target))
 }
 
 // Key is equal for stacks that mount the same. It compares paths as text, made

@@ -8,9 +8,9 @@ import (
 	"time"
 )
 
-// DefaultRetryTimeout outlasts a process that is exiting, or that has forked with a
+// defaultTimeout outlasts a process that is exiting, or that has forked with a
 // descriptor and not yet executed, without hiding a real user for long.
-const DefaultRetryTimeout = 2 * time.Second
+const defaultTimeout = 2 * time.Second
 
 const (
 	firstPause = 200 * time.Microsecond
@@ -18,11 +18,11 @@ const (
 )
 
 // Retry calls attempt, at least once, until it returns nil or an error that is not
-// transient. After timeout (DefaultTimeout if zero) it returns the last error;
+// transient. After timeout (two seconds if zero) it returns the last error;
 // when ctx ends, one that matches both that and ctx's.
 func Retry(ctx context.Context, timeout time.Duration, transient func(error) bool, attempt func() error) error {
 	if timeout == 0 {
-		timeout = DefaultRetryTimeout
+		timeout = defaultTimeout
 	}
 	start := time.Now()
 	for pause := firstPause; ; pause = min(2*pause, maxPause) {

@@ -155,7 +155,7 @@ func IsEmpty(dir int) (empty bool, err error) {
 // ClaimAlone takes a claim on an open directory once nobody else has it.
 func ClaimAlone(ctx context.Context, dir int, claim record.Claim) error {
 	isInUse := func(err error) bool { return errors.Is(err, errInUse) }
-	return Retry(ctx, DefaultRetryTimeout, isInUse, func() error {
+	return Retry(ctx, defaultTimeout, isInUse, func() error {
 		if err := claim.Take(dir); err != nil {
 			return err
 		}
@@ -173,7 +173,7 @@ func ClaimAlone(ctx context.Context, dir int, claim record.Claim) error {
 // fails with EBUSY. It asks seldom, since each question may go into the kernel's log.
 func AwaitUnused(ctx context.Context, isInUse func() bool) error {
 	for pause := time.Millisecond; isInUse(); pause *= 4 {
-		if pause > DefaultRetryTimeout {
+		if pause > defaultTimeout {
 			return errInUse
 		}
 		select {

@@ -15,7 +15,7 @@ import (
 // These tests hold the packages to the layout that docs/architecture.md draws.
 
 var (
-	mountPackages = inModule("procmounts", "unionmount", "overlay", "aufs", "internal/aufsctl", "internal/mounterr")
+	mountPackages = inModule("procmounts", "unionmount", "overlay", "aufs", "internal/aufsctl")
 	layerPackages = inModule("whiteout", "xattrscan", "internal/layer", "internal/compress", "internal/tarstream",
 		"internal/tree", "internal/view", "internal/pack", "internal/unpack", "internal/recipe")
 	testPackages = append(inModule("internal/testenv", "internal/layertest"), "gotest.tools", "testing")
