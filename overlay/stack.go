@@ -1,9 +1,33 @@
+// Package overlay mounts a [Stack] of directories as Linux's overlayfs, and
+// says what the kernel can do ([Probe], [Advisories]) and which layer format and
+// settings to use ([Features.Recommend]). [Stack.MountOptions] and [ParseOptions]
+// serve programs that pass mounts around as lists of options.
+//
+// Every stack of up to [MaxLowers] lowers mounts, whatever the length and the
+// characters of its paths. A mount has all of its layers and the features that
+// were asked for, or it fails and leaves nothing behind. Index, metacopy and
+// redirects are off unless asked for, whatever the module's defaults. The mount
+// table shows real paths where it can, but never gets a line over 64 KiB.
+//
+// Layers that package whiteout wrote say what they are, and a stack that would misread
+// one is refused. For other layers the caller must know [Stack.UserXattr]. No layer
+// may change while it is mounted. The package needs Linux 4.19 and /proc. Use
+// [unionmount.Unmount] to unmount.
+//
+// Everything is safe for concurrent use. [Stack.Mount], [Stack.Verify], [Probe]
+// and [RunningKernel] return [errors.ErrUnsupported] except on Linux; the rest
+// works on every system.
 package overlay
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 
+	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/unionmount"
 )
@@ -159,4 +183,78 @@ func (s Stack) Key() string {
 	}
 	spec = spec.asMounted()
 	return fmt.Sprintf("%s-%x", spec.source(), spec.flags)
+}
+
+var (
+	// ErrDifferentMounts says that Upper and Work are not on one mount of one
+	// filesystem, or not in one btrfs subvolume and one quota project.
+	ErrDifferentMounts = errors.New("upper and work directories are on different filesystems or mounts")
+
+	// ErrOverlap says that a lower is at or inside another directory of its stack,
+	// or that Upper and Work overlap. Those two may lie inside a lower, except on
+	// some kernels before 5.13.
+	ErrOverlap = errors.New("directories overlap")
+
+	// ErrVolatileMarker says that Work has served a volatile mount, so that Upper
+	// may have lost data if the machine has crashed since. The Path of the
+	// [unionmount.Error] is the marker. A caller who trusts Upper, and has
+	// unmounted it, removes that with os.RemoveAll and mounts again.
+	ErrVolatileMarker = errors.New("left by a volatile mount: the upper directory may be incomplete")
+
+	// ErrDowngraded says that the kernel quietly made a writable stack read-only,
+	// or turned off a feature that was asked for. The mount has been undone.
+	ErrDowngraded = errors.New("the kernel mounted less than was asked for")
+)
+
+// withCause returns an error that matches both a sentinel and its cause.
+func withCause(sentinel, cause error) error { return fmt.Errorf("%w: %w", sentinel, cause) }
+
+func invalidf(format string, args ...any) error {
+	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), fs.ErrInvalid)
+}
+
+// An unsupportedError matches errors.ErrUnsupported without adding that
+// error's text to the message.
+type unsupportedError struct {
+	reason string // may be empty
+	cause  error
+}
+
+func unsupported(reason string, cause error) error { return &unsupportedError{reason, cause} }
+
+func (e *unsupportedError) Error() string {
+	if e.reason == "" {
+		return e.cause.Error()
+	}
+	return e.reason + ": " + e.cause.Error()
+}
+
+func (e *unsupportedError) Is(target error) bool { return target == errors.ErrUnsupported }
+func (e *unsupportedError) Unwrap() error        { return e.cause }
+
+// wrap says what was being done when err occurred. It passes nil through.
+func wrap(err error, action string) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%s: %w", action, err)
+}
+
+// publicError is for exported functions. It returns err with a stack trace and as a
+// *unionmount.Error, unless err holds one already. It returns nil for nil.
+func publicError(op, path string, err error) error {
+	if err != nil && !errors.As(err, new(*unionmount.Error)) {
+		err = failureAt(op, path, err)
+	}
+	return pkgerrors.WithStack(err)
+}
+
+// failureAt keeps the kernel's message, if err has one.
+func failureAt(op, path string, err error) *unionmount.Error {
+	failure := &unionmount.Error{Op: op, Path: path, Err: err}
+	var explained *mountsys.KernelError
+	if errors.As(err, &explained) {
+		failure.Err, failure.Message = explained.Err, explained.Message
+	}
+	return failure
 }

@@ -3,8 +3,10 @@ package unionmount
 import (
 	"context"
 	"errors"
+	"path"
 	"runtime"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -15,11 +17,11 @@ import (
 
 // This file unmounts what is below a mount.
 //
-// The sure way is procmounts.Under, but that looks at every other mount too, so
+// A full listing, by procmounts.Under, looks at every other mount too, so
 // releasing n targets with it would cost n squared. The functions whose names start
 // with "try" take short cuts. They rely on the kernel, which refuses to unmount a
 // mount that has submounts: if the last unmount works, nothing was missed. Unless
-// they report that they are done, the caller goes on by the sure way.
+// they report that they are done, the caller goes on with a full listing.
 
 // unmountAllUnder unmounts what is at and below path.
 func unmountAllUnder(ctx context.Context, path string, opts UnmountOptions) error {
@@ -67,7 +69,7 @@ func tryUnmountTree(ctx context.Context, path string, top mountsys.Point, opts U
 	if done {
 		return true, err
 	}
-	table, _ := cache.refresh() // the sure way will report its error
+	table, _ := cache.refresh() // the full listing will report its error
 	return tryUnmountListed(ctx, path, top, opts, table)
 }
 
@@ -193,4 +195,59 @@ func othersSeeSameMounts() bool {
 	}()
 	ours, _ := mountsys.StatPoint("/")
 	return ours == <-theirs && ours.ID != 0
+}
+
+// maxParallel lets many busy mounts wait out their retries together, without
+// starting a thread for each of thousands.
+const maxParallel = 64
+
+// inParallel calls unmount for each of paths, which are in an order fit for
+// unmounting, and returns all the errors.
+func inParallel(paths []string, unmount func(path string) error) error {
+	errs := make([]error, len(paths))
+	call := func(i int) { errs[i] = asError("unmount", paths[i], unmount(paths[i])) }
+	if len(paths) < 2 || !othersSeeSameMounts() {
+		for i := range paths {
+			call(i)
+		}
+		return errors.Join(errs...)
+	}
+	slots := make(chan struct{}, maxParallel)
+	for _, wave := range waves(paths) {
+		var running sync.WaitGroup
+		for _, i := range wave {
+			slots <- struct{}{}
+			running.Add(1)
+			go func() {
+				defer running.Done()
+				defer func() { <-slots }()
+				call(i)
+			}()
+		}
+		running.Wait()
+	}
+	return errors.Join(errs...)
+}
+
+// waves groups the indexes of paths so that each path is in a later group than
+// all earlier ones that are above it, below it or the same.
+func waves(paths []string) [][]int {
+	var groups [][]int
+	// The first wave that is free of mounts at, and at or below, a path.
+	freeAt, freeWithin := make(map[string]int), make(map[string]int)
+	for i, p := range paths {
+		wave := freeWithin[p]
+		for dir := p; dir != path.Dir(dir); dir = path.Dir(dir) {
+			wave = max(wave, freeAt[dir])
+		}
+		freeAt[p] = wave + 1
+		for dir := p; dir != path.Dir(dir); dir = path.Dir(dir) {
+			freeWithin[dir] = max(freeWithin[dir], wave+1)
+		}
+		if wave == len(groups) {
+			groups = append(groups, nil)
+		}
+		groups[wave] = append(groups[wave], i)
+	}
+	return groups
 }

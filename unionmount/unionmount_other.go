@@ -7,7 +7,6 @@ import (
 	"errors"
 )
 
-func othersSeeSameMounts() bool            { return true }
 func mount(Call) error                     { return errors.ErrUnsupported }
 func isolateDir(string, Propagation) error { return errors.ErrUnsupported }
 

@@ -34,7 +34,7 @@ func (c FSContext) IsLegacy() bool { return c.SetFlag("no-such-option") == nil }
 // SetFlag sets an option that has no value.
 func (c FSContext) SetFlag(key string) error { return c.explain(unix.FsconfigSetFlag(c.fd, key)) }
 
-// SetString sets an option to at most MaxString bytes.
+// SetString sets an option to at most MaxConfigString bytes.
 func (c FSContext) SetString(key, value string) error {
 	// A deep stack makes hundreds of these calls, so the strings go on the stack.
 	var keyBuf, valueBuf [MaxConfigString + 1]byte

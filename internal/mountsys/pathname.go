@@ -3,8 +3,7 @@ package mountsys
 // This file works on the Linux paths that callers pass in.
 //
 // It never removes ".." by looking at the text alone, as path.Clean does: after a
-// symlink, ".." is the parent of wherever the link leads. Everything but Resolve
-// is plain text handling and works on every system.
+// symlink, ".." is the parent of wherever the link leads.
 
 import (
 	"fmt"

@@ -19,7 +19,7 @@ import (
 // StatFields selects what to ask for. The values are linux/mount.h's STATMOUNT_*.
 type StatFields uint64
 
-// Each of these stands for the fields of Mount that it names.
+// Each of these stands for the fields of MountStat that it names.
 const (
 	Superblock    StatFields = 0x1 // Major, Minor, Magic, SuperFlags
 	Basics        StatFields = 0x2 // TableID to Master
@@ -149,7 +149,7 @@ type Submount struct {
 	Mountpoint string
 }
 
-// Submounts is List with the mount points.
+// Submounts is Listmount with the mount points.
 func Submounts(id uint64) ([]Submount, error) {
 	ids, err := Listmount(id)
 	if err != nil {

@@ -1,12 +1,34 @@
+// Package mountsys wraps the kernel's mount interfaces: filesystem contexts, mount
+// ids, statmount, user namespaces for id maps, and the paths and labels in mounts.
 package mountsys
-
-// This file repeats an operation within a time bound and a context.
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"syscall"
 	"time"
 )
+
+// KernelError is a call that the kernel refused.
+type KernelError struct {
+	Err     error  // the errno
+	Message string // empty where the kernel wrote only to its log
+}
+
+func (e *KernelError) Error() string {
+	if e.Message == "" {
+		return e.Err.Error()
+	}
+	return e.Err.Error() + " (" + e.Message + ")"
+}
+
+func (e *KernelError) Unwrap() error { return e.Err }
+
+// IsDiskFull reports whether err says that a filesystem or a quota has no room.
+func IsDiskFull(err error) bool {
+	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
+}
 
 // defaultTimeout outlasts a process that is exiting, or that has forked with a
 // descriptor and not yet executed, without hiding a real user for long.

@@ -1,10 +1,42 @@
+// Package unionmount holds what every union filesystem shares: mount data that
+// fits a page ([Data]), the mount call ([Call]), unmounting ([Unmount]) and
+// reference counting for many concurrent users ([Manager]).
+//
+// Mount data is never cut: the kernel would accept it and silently drop layers.
+// A nil from Unmount means that the target is no mount point any more, and on
+// aufs that no write to a hard-linked file was lost. Nothing here creates or
+// deletes a target, or reads the files of a mount except to flush an aufs.
+//
+// All of that is about the caller's mount namespace. A copy of a mount in
+// another one keeps the upper directory in use: see [IsolateDir].
+//
+// Everything but a Data is safe for concurrent use. Data works on every system;
+// what mounts or unmounts returns [errors.ErrUnsupported] except on Linux.
 package unionmount
 
 import (
+	"context"
 	"errors"
 
 	pkgerrors "github.com/pkg/errors"
 )
+
+// A Stack is a set of layers that can be mounted as one tree. The Stack types
+// of the overlay and aufs packages are two.
+type Stack interface {
+	// Mount mounts the stack on target, which exists. If it fails it leaves
+	// nothing mounted.
+	Mount(ctx context.Context, target string) error
+
+	// Verify returns nil if target shows this very stack, all of it. The error
+	// matches [ErrMismatch] if target shows something else, and
+	// procmounts.ErrNotMounted if it is no mount point. It matches ENOTCONN
+	// if target has this stack's FUSE mount, but the server has ended.
+	Verify(ctx context.Context, target string) error
+
+	// Key is equal for stacks that mount the same.
+	Key() string
+}
 
 var (
 	// ErrTooManyLayers says that a stack is deeper than its filesystem allows.
