@@ -38,7 +38,7 @@ func (p *PrivateXattrs) addFUSE(x Xattr) bool {
 	if x.Name == fuseOpaqueXattr {
 		p.FUSEOpaque = saysOpaque(x)
 	} else {
-		p.FUSEOrigin = x.Value
+		p.FUSEOrigin = strings.TrimSuffix(x.Value, "\x00")
 	}
 	return true
 }
