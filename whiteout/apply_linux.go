@@ -189,9 +189,21 @@ func newUpper(ctx context.Context, dir string, opts ApplyOptions) error {
 	if err != nil {
 		return err
 	}
-	a.sinkOpts.Record.Begun = time.Now()
+	a.sinkOpts.Record.Begun = beginning(opts.Lowers)
 	_, err = unpack.Build(ctx, dir, a.sinkOpts, func(*unpack.Sink) error { return nil })
 	return err
+}
+
+// beginning takes a few milliseconds over a host's directory, so that Promote can tell
+// exactly which of its files are older than the upper.
+func beginning(lowers []string) time.Time {
+	if len(lowers) > 0 {
+		lowest, _ := record.ReadPath(lowers[len(lowers)-1])
+		if !lowest.Exists() {
+			return record.NextTick()
+		}
+	}
+	return record.Now()
 }
 
 func (a *application) reportProgress(entries, tarSize int64) {

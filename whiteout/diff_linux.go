@@ -3,6 +3,7 @@ package whiteout
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -11,6 +12,7 @@ import (
 	"github.com/unionkit/unionkit/internal/compress"
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/pack"
+	"github.com/unionkit/unionkit/internal/promote"
 	"github.com/unionkit/unionkit/internal/view"
 )
 
@@ -92,6 +94,37 @@ func listChanges(ctx context.Context, layers []string, opts DiffOptions) (Change
 	}
 	changes, err := sortedChanges(ctx, list.kinds)
 	return ChangesResult{Changes: changes, Size: size}, err
+}
+
+func promoteLayers(ctx context.Context, tree string, layers []string, opts PromoteOptions) (result ChangesResult, _ error) {
+	limits, err := layer.WithDefaults(opts.Limits)
+	if err != nil {
+		return ChangesResult{}, err
+	}
+	changes, failure := promote.Run(ctx, tree, layers, promote.Options{Overwrite: opts.Overwrite, Budget: &layer.Budget{Limits: limits}})
+	if failure != nil && !errors.Is(failure, ErrConflict) {
+		return ChangesResult{}, failure
+	}
+	kinds := map[string]ChangeKind{}
+	for _, c := range changes {
+		switch {
+		case !c.Remains:
+			kinds[c.Path] = Deleted
+		case c.Existed:
+			kinds[c.Path] = Modified
+		default:
+			kinds[c.Path] = Added
+		}
+		result.Size += c.Size
+		for dir, _ := layer.Split(c.Path); dir != "" && failure == nil; dir, _ = layer.Split(dir) {
+			if _, listed := kinds[dir]; listed {
+				break
+			}
+			kinds[dir] = Modified
+		}
+	}
+	result.Changes, err = sortedChanges(context.WithoutCancel(ctx), kinds)
+	return result, cmp.Or(failure, err)
 }
 
 func sortedChanges(ctx context.Context, kinds map[string]ChangeKind) (changes []Change, _ error) {

@@ -30,6 +30,8 @@ var (
 	ErrHiddenLinks = layer.ErrHiddenLinks
 	// ErrChanged matches a file that changed size or vanished while it was read.
 	ErrChanged = layer.ErrChanged
+	// ErrConflict matches paths that both the host and the layers have changed. See Promote.
+	ErrConflict = layer.ErrConflict
 	// ErrNotEmpty matches a layer directory that already has entries.
 	ErrNotEmpty = layer.ErrNotEmpty
 	// ErrInUse matches a layer directory that another call is writing, or that a mount uses.

@@ -14,6 +14,7 @@ import (
 
 	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/overlay"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
@@ -188,4 +189,18 @@ func TestReadersObeyFUSEInEveryFormat(t *testing.T) {
 		assert.Equal(t, describeTar(t, s.written(whiteout.Squash, layers[:2], whiteout.DiffOptions{FUSE: true, Lowers: layers[2:]})),
 			".wh.gone, d/, d/.wh..wh..opq, e/, e/.wh..wh..opq, e/new, edited")
 	})
+}
+
+// overlayStack describes a writable mount of s, by the kernel or by the given program.
+func overlayStack(s *stack, upper, fuseProgram string) overlay.Stack {
+	return overlay.Stack{Lowers: s.lowers, Upper: upper, Work: s.newDir(), FUSEProgram: fuseProgram}
+}
+
+// mountWith calls use with a mount that, unlike the bare system call, writes the record.
+func (s *stack) mountWith(mount overlay.Stack, use func(target string)) {
+	s.t.Helper()
+	target := s.newDir()
+	assert.NilError(s.t, mount.Mount(s.t.Context(), target))
+	defer unmount(s.t, target)
+	use(target)
 }

@@ -24,6 +24,10 @@ func listChanges(context.Context, []string, DiffOptions) (ChangesResult, error) 
 
 func convert(context.Context, string, string, ConvertOptions) error { return errors.ErrUnsupported }
 
+func promoteLayers(context.Context, string, []string, PromoteOptions) (ChangesResult, error) {
+	return ChangesResult{}, errors.ErrUnsupported
+}
+
 func openStack([]string, StackOptions) (openedStack, error) { return nil, errors.ErrUnsupported }
 
 func newUpper(context.Context, string, ApplyOptions) error { return errors.ErrUnsupported }

@@ -17,6 +17,7 @@ var (
 	ErrLoss            = errors.New("would be lost")
 	ErrHiddenLinks     = errors.New("changes to hard links may lie outside the directory")
 	ErrChanged         = errors.New("changed while being read")
+	ErrConflict        = errors.New("the host has changed the same paths")
 	ErrNotEmpty        = errors.New("layer directory is not empty")
 	ErrInUse           = errors.New("layer directory is in use")
 )

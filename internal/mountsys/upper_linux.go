@@ -110,7 +110,7 @@ func (u *Upper) Stamp(mount record.Record) error {
 		r.Format = mount.Format
 	}
 	if !u.Record.Exists() && u.isNew { // the past of any other is unknown
-		r.Begun, r.Base = time.Now(), true
+		r.Begun, r.Base = record.Now(), true
 	}
 	if mount.OnLowers {
 		r.OnLowers, r.Base = true, false

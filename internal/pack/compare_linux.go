@@ -21,7 +21,7 @@ import (
 
 type comparison struct {
 	view         *view.View
-	visitor      Visitor
+	visitor      visitor
 	dropsSockets bool
 	newRoot      *view.File
 	oldTree      *view.Finder
@@ -104,8 +104,7 @@ func (c *comparison) send(path string, newer, older *view.File, unchanged bool) 
 
 func (c *comparison) visitNames(path string, newDir, oldDir *view.File, newNames, oldNames []view.Name) error {
 	for _, name := range oldNames {
-		kept := view.Find(newNames, name.Name)
-		if kept.Listed() {
+		if view.Find(newNames, name.Name).Listed() {
 			continue
 		}
 		if err := c.sendWhiteout(layer.Join(path, name.Name)); err != nil {
@@ -162,7 +161,7 @@ func (c *comparison) take(path string, newer, older *view.File) (bool, error) {
 	if same && err == nil {
 		same, err = c.view.SameContents(newer, older)
 	}
-	if isOutOfReach(err) {
+	if view.IsOutOfReach(err) {
 		return false, nil
 	}
 	if !same || err != nil || !older.IsLinked() {

@@ -1,7 +1,7 @@
 // Package pack turns a view into the entries of a layer: all that it shows, its Layers
 // as one over the Lowers, or the difference between two whole trees.
 //
-// A walk (squash_linux.go, compare_linux.go) gives files to a Visitor: the root first,
+// A walk (squash_linux.go, compare_linux.go) gives files to a visitor: the root first,
 // and in each directory its marker, its whiteouts, and its files in order of name. It
 // gives every name of an inode in full, so that any of them may be dropped.
 //

@@ -24,7 +24,7 @@ type Options struct {
 	Filter        func(*tar.Header) (bool, error)
 }
 
-// output is the Visitor that makes a layer's entries, as a container saw them.
+// output is the visitor that makes a layer's entries, as a container saw them.
 type output struct {
 	ctx  context.Context
 	view *view.View
@@ -47,13 +47,13 @@ func (o *output) run(sink layer.Sink) (*limiter, error) {
 	v, dropsSockets := o.view, o.sockets != nil
 	switch {
 	case o.opts.Flatten || v.Format() == layer.Flat && !v.HasLowers():
-		return counted, (&Squasher{View: v, Visitor: o}).flatten()
+		return counted, (&squasher{view: v, visitor: o}).flatten()
 	case v.Format() == layer.Flat:
 		return counted, (&comparison{view: v, visitor: o, dropsSockets: dropsSockets}).compare()
 	}
 	// SkipUnchanged without Lowers means a base layer, unless the record knows better.
 	moreBelow := v.LacksLowers() || !v.HasLowers() && !o.opts.SkipUnchanged
-	return counted, (&Squasher{View: v, Visitor: o, moreBelow: moreBelow, skipUnchanged: o.opts.SkipUnchanged, dropsSockets: dropsSockets}).Squash()
+	return counted, (&squasher{view: v, visitor: o, moreBelow: moreBelow, skipUnchanged: o.opts.SkipUnchanged, dropsSockets: dropsSockets}).squash()
 }
 
 // List sends the entries that Write would, and the sockets, to a sink that reads
@@ -155,7 +155,7 @@ func Share(ctx context.Context, v *view.View, to layer.Format, base bool, sink l
 	budget := v.Budget()
 	shared := &sharing{output: output{ctx: ctx, view: v}, to: to}
 	shared.next = newHeldDirs(newHardLinks(newLimiter(sink, budget.Limits), budget), budget)
-	return (&Squasher{View: v, Visitor: shared, moreBelow: !base && (!v.HasLowers() || v.LacksLowers())}).Squash()
+	return (&squasher{view: v, visitor: shared, moreBelow: !base && (!v.HasLowers() || v.LacksLowers())}).squash()
 }
 
 // sharing is the output of Share.
@@ -169,7 +169,7 @@ func (s *sharing) File(path string, file *view.File, unchanged bool) error {
 		return err
 	}
 	e := &s.entry
-	if err := EntryIn(s.view, 0, file, e, &s.disk); err != nil {
+	if err := entryIn(s.view, 0, file, e, &s.disk); err != nil {
 		return err
 	}
 	e.Path, e.Disk.Unchanged = path, unchanged
@@ -182,9 +182,9 @@ func (s *sharing) File(path string, file *view.File, unchanged bool) error {
 	})
 }
 
-// EntryIn sets e and disk to a file as the given layer would store it, but for its path.
+// entryIn sets e and disk to a file as the given layer would store it, but for its path.
 // The contents stay open until the file's Close.
-func EntryIn(v *view.View, index int, file *view.File, e *layer.Entry, disk *layer.Disk) (err error) {
+func entryIn(v *view.View, index int, file *view.File, e *layer.Entry, disk *layer.Disk) (err error) {
 	if err := cmp.Or(file.Err, file.XattrErr(), file.OwnerErr); err != nil {
 		return err
 	}
@@ -194,4 +194,27 @@ func EntryIn(v *view.View, index int, file *view.File, e *layer.Entry, disk *lay
 		return err
 	}
 	return openData(v, file, disk)
+}
+
+// A Copier sends files that its caller has picked to a sink that writes a directory.
+type Copier struct {
+	view  *view.View
+	index int
+	next  layer.Sink
+}
+
+// NewCopier returns a Copier whose entries have the ids that the given layer would store.
+func NewCopier(v *view.View, index int, sink layer.Sink) *Copier {
+	return &Copier{view: v, index: index, next: newHardLinks(sink, v.Budget())}
+}
+
+// Copy sends a file under the given path, as a hard link if it has sent its inode before.
+func (c *Copier) Copy(path string, file *view.File) error {
+	defer file.Close()
+	var e layer.Entry
+	if err := entryIn(c.view, c.index, file, &e, new(layer.Disk)); err != nil {
+		return err
+	}
+	e.Path = path
+	return c.next.Add(&e)
 }

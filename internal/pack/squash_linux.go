@@ -14,16 +14,14 @@ package pack
 import (
 	"errors"
 	"fmt"
-	"io/fs"
 	"slices"
 
-	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/view"
 )
 
-// Visitor takes what a walk finds.
-type Visitor interface {
+// visitor takes what a walk finds.
+type visitor interface {
 	// File takes a file, which is valid during the call unless it is a directory. With
 	// unchanged, the Lowers show the same already, and the file is there only as a parent
 	// of what follows or to keep hard links together. For a directory, layer.ErrSkipDir
@@ -33,12 +31,10 @@ type Visitor interface {
 	Deletion(kind layer.Kind, path string) error
 }
 
-// Squasher walks a view's Layers as one. It is for one walk.
-type Squasher struct {
-	View    *view.View
-	Visitor Visitor
-	// KeepDeletions sends the whiteouts and markers that hide nothing in the Lowers too.
-	KeepDeletions bool
+// squasher walks a view's Layers as one. It is for one walk.
+type squasher struct {
+	view    *view.View
+	visitor visitor
 
 	moreBelow     bool // there may be lowers that the view lacks
 	skipUnchanged bool
@@ -50,14 +46,14 @@ type Squasher struct {
 	// These serve the other names of lower files.
 	linked  map[layer.Inode]uint64 // the link counts of those that were sent
 	sent    map[string]bool
-	dropped map[string]bool // the directories that the Visitor has skipped
+	dropped map[string]bool // the directories that the visitor has skipped
 }
 
-// Squash sends what the Layers change.
-func (s *Squasher) Squash() error {
-	s.lowers = view.NewFinder(s.View, s.View.Top())
+// squash sends what the Layers change.
+func (s *squasher) squash() error {
+	s.lowers = view.NewFinder(s.view, s.view.Top())
 	s.linked, s.sent, s.dropped = map[layer.Inode]uint64{}, map[string]bool{}, map[string]bool{}
-	root, err := s.View.RootAsWritten(0)
+	root, err := s.view.RootAsWritten(0)
 	if err != nil {
 		return err
 	}
@@ -67,24 +63,24 @@ func (s *Squasher) Squash() error {
 	if err := s.sendOtherNames(root); err != nil {
 		return err
 	}
-	return s.View.CheckLayers()
+	return s.view.CheckLayers()
 }
 
 // flatten sends all that the stack shows.
-func (s *Squasher) flatten() error {
-	root, err := s.View.Root(0)
+func (s *squasher) flatten() error {
+	root, err := s.view.Root(0)
 	if err != nil {
 		return err
 	}
 	if err := s.visit("", root, false); err != nil {
 		return err
 	}
-	return s.View.CheckLayers()
+	return s.view.CheckLayers()
 }
 
 // visit sends a file, and what is needed of its contents if it is a directory. Unless
 // it is overLowers, the entries sent so far hide whatever the Lowers have at its path.
-func (s *Squasher) visit(path string, file *view.File, overLowers bool) error {
+func (s *squasher) visit(path string, file *view.File, overLowers bool) error {
 	unchanged := false
 	if overLowers {
 		var err error
@@ -106,19 +102,19 @@ func (s *Squasher) visit(path string, file *view.File, overLowers bool) error {
 	}
 	layers := view.AllLayers
 	if overLowers {
-		layers = s.View.Top()
+		layers = s.view.Top()
 	}
-	err = s.View.List(file, layers, func(names []view.Name) error { return s.visitNames(path, file, names, overLowers) })
+	err = s.view.List(file, layers, func(names []view.Name) error { return s.visitNames(path, file, names, overLowers) })
 	if err != nil {
 		return err
 	}
 	// A file that has moved here from a directory not yet walked would be lost.
-	return s.View.CheckUnmodified(file)
+	return s.view.CheckUnmodified(file)
 }
 
 // send reports whether the file is a directory whose contents are wanted.
-func (s *Squasher) send(path string, file *view.File, unchanged bool) (entered bool, _ error) {
-	err := s.Visitor.File(path, file, unchanged)
+func (s *squasher) send(path string, file *view.File, unchanged bool) (entered bool, _ error) {
+	err := s.visitor.File(path, file, unchanged)
 	if !errors.Is(err, layer.ErrSkipDir) {
 		return err == nil && file.IsDir(), layer.EntryError(path, err)
 	}
@@ -126,16 +122,16 @@ func (s *Squasher) send(path string, file *view.File, unchanged bool) (entered b
 		return false, nil
 	}
 	s.dropped[path] = true
-	return false, s.View.Budget().Remember(path)
+	return false, s.view.Budget().Remember(path)
 }
 
 // inherits reports whether dir shows the contents that the Lowers have at its path. If
 // it hides them, it sends a marker.
-func (s *Squasher) inherits(path string, dir *view.File, overLowers bool) (bool, error) {
+func (s *squasher) inherits(path string, dir *view.File, overLowers bool) (bool, error) {
 	if !overLowers && !s.moreBelow {
 		return false, nil
 	}
-	history, err := s.View.History(dir)
+	history, err := s.view.History(dir)
 	switch {
 	case err != nil:
 		return false, err
@@ -148,7 +144,7 @@ func (s *Squasher) inherits(path string, dir *view.File, overLowers bool) (bool,
 	return false, s.sendDeletion(layer.Opaque, path)
 }
 
-func (s *Squasher) visitNames(path string, dir *view.File, names []view.Name, overLowers bool) (err error) {
+func (s *squasher) visitNames(path string, dir *view.File, names []view.Name, overLowers bool) (err error) {
 	if overLowers {
 		names, err = s.sendWhiteouts(path, dir, names)
 		if err != nil {
@@ -163,8 +159,8 @@ func (s *Squasher) visitNames(path string, dir *view.File, names []view.Name, ov
 	return nil
 }
 
-func (s *Squasher) visitName(path string, dir *view.File, name view.Name, overLowers bool) error {
-	file, err := s.View.OpenListed(dir, name, &s.spare)
+func (s *squasher) visitName(path string, dir *view.File, name view.Name, overLowers bool) error {
+	file, err := s.view.OpenListed(dir, name, &s.spare)
 	switch {
 	case err != nil:
 		return err
@@ -178,14 +174,14 @@ func (s *Squasher) visitName(path string, dir *view.File, name view.Name, overLo
 }
 
 // sendWhiteouts returns the names that are left. It reuses the slice.
-func (s *Squasher) sendWhiteouts(path string, dir *view.File, names []view.Name) ([]view.Name, error) {
+func (s *squasher) sendWhiteouts(path string, dir *view.File, names []view.Name) ([]view.Name, error) {
 	left := names[:0]
 	for _, name := range names {
 		if !name.MayBeAbsent() {
 			left = append(left, name)
 			continue
 		}
-		file, err := s.View.LookupListed(dir, name)
+		file, err := s.view.LookupListed(dir, name)
 		if err != nil {
 			return nil, err
 		}
@@ -202,62 +198,57 @@ func (s *Squasher) sendWhiteouts(path string, dir *view.File, names []view.Name)
 	return left, nil
 }
 
-// sendDeletion sends a whiteout or a marker, unless it is known to hide nothing.
-func (s *Squasher) sendDeletion(kind layer.Kind, path string) error {
+// sendDeletion sends a whiteout or a marker, unless it is known to hide nothing. If the
+// Lowers cannot be asked, keeping it is always right.
+func (s *squasher) sendDeletion(kind layer.Kind, path string) error {
 	hides, err := s.hidesSomething(kind, path)
-	if !hides && !isOutOfReach(err) {
+	if !hides && !view.IsOutOfReach(err) {
 		return err
 	}
-	return layer.EntryError(layer.TarName(kind, path), s.Visitor.Deletion(kind, path))
+	return layer.EntryError(layer.TarName(kind, path), s.visitor.Deletion(kind, path))
 }
 
-func (s *Squasher) hidesSomething(kind layer.Kind, path string) (bool, error) {
-	if s.moreBelow || s.KeepDeletions {
+func (s *squasher) hidesSomething(kind layer.Kind, path string) (bool, error) {
+	if s.moreBelow {
 		return true, nil
 	}
 	lower, err := s.lowers.Find(path)
 	if err != nil || kind == layer.Whiteout {
 		return lower != nil, err
 	}
-	return s.View.HasEntries(lower)
-}
-
-// isOutOfReach reports whether a question about the Lowers has to stay open. Keeping
-// the entry is then always right.
-func isOutOfReach(err error) bool {
-	return errors.Is(err, fs.ErrPermission) || errors.Is(err, dirfd.ErrOtherMount)
+	return s.view.HasEntries(lower)
 }
 
 // isUnchanged is false for a file with several names on either side: copying one name
 // up separates it from the others. The root has a rule of its own.
-func (s *Squasher) isUnchanged(path string, file *view.File) (bool, error) {
+func (s *squasher) isUnchanged(path string, file *view.File) (bool, error) {
 	if !s.skipUnchanged || path == "" || file.IsLinked() || file.Type == layer.TypeSocket {
 		return false, nil
 	}
 	same := false
 	lower, err := s.lowers.Find(path)
-	if lower != nil && !lower.IsLinked() && s.View.SameMetadata(file, lower) {
-		same, err = s.View.SameContents(file, lower)
+	if lower != nil && !lower.IsLinked() && s.view.SameMetadata(file, lower) {
+		same, err = s.view.SameContents(file, lower)
 	}
-	if isOutOfReach(err) {
+	if view.IsOutOfReach(err) {
 		return false, nil
 	}
 	return same, err
 }
 
-func (s *Squasher) noteLowerNames(path string, file *view.File) error {
-	if s.linked == nil || !s.View.HasLowerNames(file) || file.Type == layer.TypeSocket {
+func (s *squasher) noteLowerNames(path string, file *view.File) error {
+	if s.linked == nil || !s.view.HasLowerNames(file) || file.Type == layer.TypeSocket {
 		return nil
 	}
 	s.linked[file.Identity], s.sent[path] = file.Links, true
-	return s.View.Budget().Remember(path)
+	return s.view.Budget().Remember(path)
 }
 
-func (s *Squasher) sendOtherNames(root *view.File) error {
+func (s *squasher) sendOtherNames(root *view.File) error {
 	if len(s.linked) == 0 {
 		return nil
 	}
-	links, err := s.View.FindHardLinks(root)
+	links, err := s.view.FindHardLinks(root)
 	if err != nil {
 		return err
 	}
@@ -270,7 +261,7 @@ func (s *Squasher) sendOtherNames(root *view.File) error {
 		paths = append(paths, names...)
 	}
 	slices.Sort(paths)
-	stack := view.NewFinder(s.View, 0)
+	stack := view.NewFinder(s.view, 0)
 	for _, path := range paths {
 		if err := s.sendLate(stack, path); err != nil {
 			return err
@@ -280,12 +271,12 @@ func (s *Squasher) sendOtherNames(root *view.File) error {
 }
 
 // sendLate sends a path after those of its parents that may not have been written.
-func (s *Squasher) sendLate(stack *view.Finder, path string) error {
+func (s *squasher) sendLate(stack *view.Finder, path string) error {
 	if path == "" || s.sent[path] || s.dropped[path] {
 		return nil
 	}
 	s.sent[path] = true
-	if err := s.View.Budget().Remember(path); err != nil {
+	if err := s.view.Budget().Remember(path); err != nil {
 		return err
 	}
 	parent, _ := layer.Split(path)
@@ -301,7 +292,7 @@ func (s *Squasher) sendLate(stack *view.Finder, path string) error {
 		return err
 	}
 	defer file.Close()
-	unchanged := file.Identity.Layer >= s.View.Top()
+	unchanged := file.Identity.Layer >= s.view.Top()
 	if file.IsDir() && !unchanged {
 		unchanged, err = s.isUnchanged(path, file)
 		if !unchanged {

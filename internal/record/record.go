@@ -75,6 +75,8 @@ type Record struct {
 	IDMappedLowers bool
 	// Begun is when an upper was made, or the oldest of those merged into the layer.
 	Begun time.Time
+	// PromotedTo is the inode of the tree that the layer and those below it were written into.
+	PromotedTo uint64
 }
 
 // Exists reports whether the directory has a record.
@@ -120,6 +122,9 @@ func (r Record) String() string {
 	}
 	if !r.Begun.IsZero() {
 		words = append(words, fmt.Sprint("begun=", r.Begun.UnixNano()))
+	}
+	if r.PromotedTo != 0 {
+		words = append(words, fmt.Sprint("promoted=", r.PromotedTo))
 	}
 	return strings.Join(words, " ") + "\n"
 }
@@ -174,6 +179,10 @@ func (r *Record) add(word string) bool {
 	case "begun":
 		nanoseconds, err := strconv.ParseInt(value, 10, 64)
 		r.Begun = time.Unix(0, nanoseconds)
+		return err == nil
+	case "promoted":
+		inode, err := strconv.ParseUint(value, 10, 64)
+		r.PromotedTo = inode
 		return err == nil
 	}
 	return r.Own.add(word)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -226,4 +227,25 @@ func Restore(dir int, previous Record) error {
 		return err
 	}
 	return os.NewSyscallError("utimensat", unix.UtimesNanoAt(dir, ".", []unix.Timespec{st.Atim, st.Mtim}, 0))
+}
+
+// Now reads the clock by which the kernel dates files, which lags by a few milliseconds.
+// So no later change to a file has an earlier time.
+func Now() time.Time {
+	var now unix.Timespec
+	if unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now) != nil {
+		return time.Now()
+	}
+	return time.Unix(now.Unix())
+}
+
+// NextTick is Now once that clock has caught up, so that every earlier change to a file
+// has an earlier time.
+func NextTick() time.Time {
+	const patience = 50 * time.Millisecond // in case the clock is set back
+	start := time.Now()
+	for !Now().After(start) && time.Since(start) < patience {
+		time.Sleep(time.Millisecond)
+	}
+	return Now()
 }

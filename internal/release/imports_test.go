@@ -17,7 +17,7 @@ import (
 var (
 	mountPackages = inModule("procmounts", "unionmount", "overlay", "aufs", "internal/aufsctl")
 	layerPackages = inModule("whiteout", "xattrscan", "internal/layer", "internal/compress", "internal/tarstream",
-		"internal/tree", "internal/view", "internal/pack", "internal/unpack", "internal/recipe")
+		"internal/tree", "internal/view", "internal/pack", "internal/unpack", "internal/recipe", "internal/promote")
 	testPackages = append(inModule("internal/testenv", "internal/layertest"), "gotest.tools", "testing")
 	codecs       = []string{"archive", "compress", "github.com/klauspost/compress"}
 )

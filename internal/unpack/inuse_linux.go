@@ -65,6 +65,16 @@ func checkUnused(dir int) error {
 	return nil
 }
 
+// CheckUnused is checkUnused for a directory that the caller named.
+func CheckUnused(path string) error {
+	dir, err := dirfd.OpenRoot(path, unix.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(dir)
+	return checkUnused(dir)
+}
+
 // checkNotMounted refuses a directory that has a mount inside, which a rename would take
 // out of its owner's sight, or of which a part is bound elsewhere.
 func checkNotMounted(dir int, mounts []*mountinfo.Info) error {

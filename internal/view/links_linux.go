@@ -23,7 +23,7 @@ type HardLinks struct {
 // FindHardLinks walks all of root. The result counts against the budget.
 func (v *View) FindHardLinks(root *File) (links *HardLinks, err error) {
 	links = &HardLinks{Names: map[layer.Inode][]string{}}
-	links.Unread, err = v.eachFile(root, AllLayers, func(path string, file *File) error {
+	links.Unread, err = v.walk(root, AllLayers, func(path string, file *File) error {
 		if !file.IsLinked() {
 			return nil
 		}
@@ -31,31 +31,6 @@ func (v *View) FindHardLinks(root *File) (links *HardLinks, err error) {
 		return v.opts.Budget.Remember(path)
 	})
 	return links, err
-}
-
-// eachFile visits all but the directories that the topmost so many layers have below
-// root. It passes over what it may not enter, and says why.
-func (v *View) eachFile(root *File, layers int, visit func(path string, file *File) error) (unread, err error) {
-	var walk func(dirPath string, dir *File) error
-	walk = func(dirPath string, dir *File) error {
-		err := v.each(dir, layers, func(name string, file *File) error {
-			if file.IsDir() {
-				return walk(layer.Join(dirPath, name), file)
-			}
-			return visit(layer.Join(dirPath, name), file)
-		})
-		if isOutOfReach(err) {
-			unread = err
-			return nil
-		}
-		return err
-	}
-	err = walk("", root)
-	return unread, err
-}
-
-func isOutOfReach(err error) bool {
-	return errors.Is(err, unix.EACCES) || errors.Is(err, dirfd.ErrOtherMount)
 }
 
 // Of returns all of an inode's visible names, or an error if some may be unknown.
@@ -79,7 +54,7 @@ func (v *View) hasPlainLinks(file *File) bool {
 
 func (v *View) settleLinks(file *File) (*File, error) {
 	copied := v.copiedUp[file.Identity]
-	if copied != nil {
+	if copied != nil && !file.belowTop {
 		same := *copied
 		return &same, nil
 	}
@@ -140,9 +115,9 @@ func (v *View) findCopiedLinks(root *File) error {
 		return nil
 	}
 	copiedUp, below := map[layer.Inode]*File{}, NewFinder(v, 1)
-	_, err := v.eachFile(root, 1, func(_ string, file *File) error {
+	_, err := v.walk(root, 1, func(_ string, file *File) error {
 		path, err := layer.Clean(file.Private.FUSEOrigin)
-		if path == "" || err != nil {
+		if path == "" || err != nil || file.IsDir() {
 			return nil //nolint:nilerr // a path out of the layer names no origin
 		}
 		origin, err := below.Find(path)
@@ -194,7 +169,7 @@ func (v *View) checkIndex(root *File) error {
 // index goes by inode alone, and layers may share inodes.
 func (v *View) lowerLinks(root *File) (map[dirfd.ID][]string, error) {
 	names := map[dirfd.ID][]string{}
-	unread, err := v.eachFile(root, AllLayers, func(path string, file *File) error {
+	unread, err := v.walk(root, AllLayers, func(path string, file *File) error {
 		if !file.IsLinked() || file.Identity.Layer == 0 {
 			return nil
 		}

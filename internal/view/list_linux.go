@@ -2,6 +2,7 @@ package view
 
 import (
 	"errors"
+	"io/fs"
 	"slices"
 	"strings"
 
@@ -23,7 +24,7 @@ type Name struct {
 }
 
 // nextHolder returns the first part, from the given one on, that may have the name.
-func (n *Name) nextHolder(from int) (index int, listed bool) {
+func (n Name) nextHolder(from int) (index int, listed bool) {
 	position, _ := slices.BinarySearch(n.holders, int32(from))
 	if position < len(n.holders) {
 		return int(n.holders[position]), true
@@ -33,12 +34,12 @@ func (n *Name) nextHolder(from int) (index int, listed bool) {
 
 // MayBeAbsent reports whether the listing leaves it open that the name is a whiteout
 // or a socket. It overlooks the rare whiteout that is an empty file with an xattr.
-func (n *Name) MayBeAbsent() bool {
+func (n Name) MayBeAbsent() bool {
 	return n.listedAs != unix.DT_REG && n.listedAs != unix.DT_DIR && n.listedAs != unix.DT_LNK
 }
 
 // Listed reports whether the name comes from a listing that has it.
-func (n *Name) Listed() bool { return len(n.holders) > 0 }
+func (n Name) Listed() bool { return len(n.holders) > 0 }
 
 // Find looks for a name in a listing.
 func Find(listing []Name, name string) Name {
@@ -67,6 +68,44 @@ func (v *View) each(dir *File, layers int, visit func(name string, file *File) e
 		}
 		return nil
 	})
+}
+
+// EachInLayer calls visit for all that one layer holds, whiteouts aside.
+func (v *View) EachInLayer(index int, visit func(path string, file *File) error) error {
+	root, err := v.RootAsWritten(index)
+	if err != nil {
+		return err
+	}
+	unread, err := v.walk(root, index+1, visit)
+	return errors.Join(err, unread)
+}
+
+// walk visits what the topmost so many layers have below root. It passes over what it
+// may not enter, and says why.
+func (v *View) walk(root *File, layers int, visit func(path string, file *File) error) (unread, err error) {
+	var walkDir func(dirPath string, dir *File) error
+	walkDir = func(dirPath string, dir *File) error {
+		err := v.each(dir, layers, func(name string, file *File) error {
+			path := layer.Join(dirPath, name)
+			if err := visit(path, file); err != nil || !file.IsDir() {
+				return err
+			}
+			return walkDir(path, file)
+		})
+		if IsOutOfReach(err) {
+			unread = err
+			return nil
+		}
+		return err
+	}
+	err = walkDir("", root)
+	return unread, err
+}
+
+// IsOutOfReach reports whether an error is that of a mount point, or of a mode that shuts
+// the caller out.
+func IsOutOfReach(err error) bool {
+	return errors.Is(err, fs.ErrPermission) || errors.Is(err, dirfd.ErrOtherMount)
 }
 
 // HasEntries reports whether anything is visible in dir.

@@ -53,6 +53,7 @@ type File struct {
 	location location
 	dir      *directory // of a directory
 	rest     search     // of a metacopy file: where to look for its data
+	belowTop bool       // it was reached from a root that leaves the topmost layer out
 	masked   bool       // its owner and mode come from an xattr
 	// fd is a regular file's descriptor, from OpenListed until Close.
 	fd     int
@@ -61,6 +62,10 @@ type File struct {
 
 // IsDir reports whether there is a file and it is a directory.
 func (f *File) IsDir() bool { return f != nil && f.Info.IsDir() }
+
+// StoredPath is the file's path in its own layer, which differs from the one at which the
+// stack shows it if a layer above has renamed its directory.
+func (f *File) StoredPath() string { return f.location.path() }
 
 // Footprint estimates the memory that the File takes. The View itself accounts for
 // what it learns later about a directory's lower parts.
@@ -135,6 +140,7 @@ func (v *View) RootAsWritten(top int) (*File, error) {
 	if root == nil {
 		return nil, v.errorAt(v.rootOf(top), unix.ENOENT)
 	}
+	root.belowTop = top > 0
 	root.dir, err = v.rootFrom(top)
 	return root, err
 }
@@ -194,6 +200,7 @@ func (v *View) LookupListed(dir *File, name Name) (*File, error) {
 	case file == nil || err != nil:
 		return nil, err
 	}
+	file.belowTop = dir.belowTop
 	return v.settleLinks(file)
 }
 
