@@ -14,6 +14,7 @@ import (
 	"gotest.tools/v3/assert"
 	is "gotest.tools/v3/assert/cmp"
 
+	"github.com/unionkit/unionkit/examples/internal/sandbox"
 	"github.com/unionkit/unionkit/internal/layertest"
 	"github.com/unionkit/unionkit/internal/testenv"
 )
@@ -49,7 +50,7 @@ func TestArchiveCompressions(t *testing.T) {
 	for archive, want := range map[string]string{"a.xz": "xz", "a.archive": "zip"} {
 		got := rootfs(t, "-image", archive, "-export", "out.tar")
 		_, reason, _ := strings.Cut(got.stderr, "sound tar archive")
-		assert.Check(t, is.Equal(got.Status, statusFailure))
+		assert.Check(t, is.Equal(got.Status, sandbox.StatusFailure))
 		assert.Check(t, is.Contains(strings.Fields(strings.NewReplacer(":", " ", ";", " ").Replace(reason)), want), reason)
 	}
 }

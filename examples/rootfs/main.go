@@ -12,14 +12,8 @@ import (
 	"flag"
 	"fmt"
 	"os"
-)
 
-// Exit statuses that are not COMMAND's own, as in docker run.
-const (
-	statusUsage     = 2
-	statusFailure   = 125
-	statusCannotRun = 126
-	statusNotFound  = 127
+	"github.com/unionkit/unionkit/examples/internal/sandbox"
 )
 
 type options struct {
@@ -55,6 +49,6 @@ func parseFlags() options {
 	}
 	fmt.Fprintln(os.Stderr, "rootfs:", problem)
 	flags.Usage()
-	os.Exit(statusUsage)
+	os.Exit(sandbox.StatusUsage)
 	return opts
 }

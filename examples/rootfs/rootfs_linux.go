@@ -28,14 +28,14 @@ func main() {
 	opts := parseFlags()
 	if opts.export != "" {
 		ctx := sandbox.Context()
-		sandbox.Exit(ctx, "rootfs", 0, statusFailure, export(ctx, opts))
+		sandbox.Exit(ctx, "rootfs", 0, sandbox.StatusFailure, export(ctx, opts))
 	}
 	status, err := 0, sandbox.Enter()
 	ctx := sandbox.Context()
 	if err == nil {
 		status, err = run(ctx, opts)
 	}
-	sandbox.Exit(ctx, "rootfs", status, statusFailure, err)
+	sandbox.Exit(ctx, "rootfs", status, sandbox.StatusFailure, err)
 }
 
 // A job takes one image from its layers to a mounted root and back.

@@ -193,8 +193,8 @@ func TestCommand(t *testing.T) {
 		sh("stat -c %a /; cat /proc/self/comm </dev/null").expect(t, "755\ncat\n", 0)
 		sh("kill -TERM $$").expect(t, "", 128+int(syscall.SIGTERM))
 		sh("sleep 1000 &").expect(t, "", 0)
-		rootfs(t, "-image", "oci", "--", "absent").expect(t, "", statusNotFound)
-		rootfs(t, "-image", "oci", "--", "/etc/kept").expect(t, "", statusCannotRun)
+		rootfs(t, "-image", "oci", "--", "absent").expect(t, "", sandbox.StatusNotFound)
+		rootfs(t, "-image", "oci", "--", "/etc/kept").expect(t, "", sandbox.StatusCannotRun)
 
 		cat := command(t, "-image", "oci", "cat")
 		cat.Stdin = strings.NewReader("input")
@@ -266,11 +266,11 @@ func TestBadInput(t *testing.T) {
 		"commit to absent/out":    {"-image", "oci", "-commit", "absent/out", "ls"},
 	} {
 		got := rootfs(t, args...)
-		assert.Check(t, is.Equal(got.Status, statusFailure), want)
+		assert.Check(t, is.Equal(got.Status, sandbox.StatusFailure), want)
 		assert.Check(t, is.Contains(got.stderr, want))
 	}
-	rootfs(t, "-commit", "out.tar").expect(t, "", statusUsage)
-	rootfs(t, "-image", "oci", "-export", "out.tar", "ls").expect(t, "", statusUsage)
+	rootfs(t, "-commit", "out.tar").expect(t, "", sandbox.StatusUsage)
+	rootfs(t, "-image", "oci", "-export", "out.tar", "ls").expect(t, "", sandbox.StatusUsage)
 }
 
 // docker save stores a repeated layer once, and links to it.

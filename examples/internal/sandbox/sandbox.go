@@ -11,6 +11,14 @@ import (
 	"syscall"
 )
 
+// Exit statuses that are not a command's own, as in docker run.
+const (
+	StatusUsage     = 2
+	StatusFailure   = 125
+	StatusCannotRun = 126
+	StatusNotFound  = 127
+)
+
 // ErrNoNamespace says that the machine lets this user make no mount namespace.
 var ErrNoNamespace = errors.New("cannot make a mount namespace")
 
