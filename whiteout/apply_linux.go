@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"github.com/unionkit/unionkit/internal/layer"
-	"github.com/unionkit/unionkit/internal/recipe"
 	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/tarstream"
 	"github.com/unionkit/unionkit/internal/unpack"
@@ -64,10 +63,12 @@ func newApplication(ctx context.Context, dir string, opts ApplyOptions) (*applic
 
 func (opts *ApplyOptions) wantsDigest() bool { return opts.Digest || opts.WantDigest != "" }
 
+var errFlatRecipe = fmt.Errorf("%w: a Flat directory has no recipe, since later layers change it", fs.ErrInvalid)
+
 func (opts *ApplyOptions) check() error {
 	switch {
 	case opts.Format == Flat && opts.Recipe != nil:
-		return fmt.Errorf("%w: a Flat directory has no recipe, since later layers change it", fs.ErrInvalid)
+		return errFlatRecipe
 	case opts.Workers < 0:
 		return fmt.Errorf("%w: Workers is negative", fs.ErrInvalid)
 	case opts.Format != Flat && opts.Base && len(opts.Lowers) > 0:
@@ -171,7 +172,7 @@ func (a *application) readTar(sink layer.Sink, input io.Reader, recorder io.Writ
 	a.result.Entries, a.result.TarSize = source.Entries(), source.TarSize()
 	a.reportProgress(a.result.Entries, a.result.TarSize)
 	if a.opts.wantsDigest() {
-		a.result.Digest = formatDigest(a.digest)
+		a.result.Digest = formatDigest(a.digest.Sum(nil))
 	}
 	if a.opts.WantDigest != "" && a.result.Digest != a.opts.WantDigest {
 		return layer.Damaged(fmt.Sprintf("its digest is %s, not %s", a.result.Digest, a.opts.WantDigest))
@@ -212,7 +213,7 @@ func (a *application) reportProgress(entries, tarSize int64) {
 	}
 }
 
-func formatDigest(digest hash.Hash) string { return fmt.Sprintf("sha256:%x", digest.Sum(nil)) }
+func formatDigest(sum []byte) string { return fmt.Sprintf("sha256:%x", sum) }
 
 func checkDigest(digest string) error {
 	hex, ok := strings.CutPrefix(digest, "sha256:")
@@ -220,8 +221,4 @@ func checkDigest(digest string) error {
 		return nil
 	}
 	return fmt.Errorf("%w: WantDigest %q is not sha256: and 64 lowercase hex digits", fs.ErrInvalid, digest)
-}
-
-func reassemble(ctx context.Context, w io.Writer, dir string, r io.Reader) error {
-	return recipe.Reassemble(ctx, w, dir, r)
 }

@@ -3,6 +3,7 @@ package whiteout_test
 import (
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"slices"
 	"testing"
@@ -10,6 +11,7 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
 	"github.com/unionkit/unionkit/whiteout"
 )
@@ -42,16 +44,26 @@ func TestConvertLayerCases(t *testing.T) {
 					_, err := source.apply(layer)
 					assert.NilError(t, err)
 				}
-				before := snapshotAll(t, source.lowers)
+				before := contentsOf(t, source.lowers)
 				for step := 1; step <= 2; step++ {
 					s := source.sibling(layeredFormats[(i+step)%3])
 					s.blind = step == 2
 					checkConversion(t, c, source, s)
 				}
-				assert.DeepEqual(t, snapshotAll(t, source.lowers), before)
+				assert.DeepEqual(t, contentsOf(t, source.lowers), before)
 			}
 		})
 	}
+}
+
+// contentsOf leaves out the records, which say whether a directory shares its files.
+func contentsOf(t *testing.T, dirs []string) []layertest.Tree {
+	trees := snapshotAll(t, dirs)
+	for _, tree := range trees {
+		delete(tree, record.File)
+		maps.DeleteFunc(tree["."].Xattrs, func(name, _ string) bool { return record.IsXattr(name) })
+	}
+	return trees
 }
 
 func checkConversion(t *testing.T, c layertest.Case, source, s *stack) {
@@ -68,7 +80,8 @@ func checkConversion(t *testing.T, c layertest.Case, source, s *stack) {
 
 func TestConvertSharesWhatItCan(t *testing.T) {
 	testenv.NeedMount(t)
-	source := newStack(t, whiteout.AUFS)
+	testenv.NeedKernel(t, testenv.TmpfsUserXattrs)
+	source := newStackInMemory(t, whiteout.AUFS) // where there are no reflinks
 	source.push("plain data=1, respelled data=2 x:user.overlay.k=v, twin hard=respelled")
 	for _, otherFilesystem := range []bool{false, true} {
 		s := source.sibling(whiteout.OverlayUser)

@@ -5,6 +5,8 @@ import (
 	"io"
 
 	pkgerrors "github.com/pkg/errors"
+
+	"github.com/unionkit/unionkit/internal/unpack"
 )
 
 // Reassemble writes the exact uncompressed tar that was applied to dir, from the
@@ -20,4 +22,22 @@ import (
 // waits for a blocked Read or Write.
 func Reassemble(ctx context.Context, w io.Writer, dir string, recipe io.Reader) error {
 	return pkgerrors.Wrapf(reassemble(ctx, w, dir, recipe), "reassemble layer from %s", dir)
+}
+
+// Damage is a path at which a directory differs from its layer. It has the string fields
+// Path, which is as in [Change], and Problem, which is for people to read.
+type Damage = unpack.Damage
+
+// Verify compares dir with the recipe that [Apply] wrote for it, and returns the paths that
+// differ, in order. It compares names, types, data, modes, owners, xattrs, link targets,
+// hard links, whiteouts and opaque marks, but no times. It writes nothing.
+//
+// opts are those that Apply took. What the directory's record says may be left out, which
+// is all but Lowers, Filter, AllowLoss and ApplyRoot. The root's own attributes are compared
+// only with ApplyRoot. WantDigest also proves that the recipe is the layer's.
+//
+// A recipe that is not whole is ErrDamaged, and a directory that is not is ErrUnfinished.
+func Verify(ctx context.Context, dir string, recipe io.Reader, opts ApplyOptions) ([]Damage, error) {
+	damage, err := verify(ctx, dir, recipe, opts)
+	return damage, pkgerrors.Wrapf(err, "verify %s", dir)
 }

@@ -24,15 +24,20 @@ import (
 	"github.com/unionkit/unionkit/whiteout"
 )
 
-// applyAndReassemble applies a layer and, if that works, checks that it comes back.
+// applyAndReassemble applies a layer and, if that works, checks that it comes back,
+// and that Verify calls it sound.
 func (s *stack) applyAndReassemble(layer []byte) (recipe []byte, _ error) {
 	s.t.Helper()
 	var recorded, back bytes.Buffer
 	s.opts.Recipe, s.opts.Digest = &recorded, true
+	opts := s.options()
 	result, err := s.apply(layer)
 	if err != nil {
 		return nil, err
 	}
+	damage, err := whiteout.Verify(s.t.Context(), s.lowers[0], bytes.NewReader(recorded.Bytes()), opts)
+	assert.NilError(s.t, err)
+	assert.Assert(s.t, damage == nil, "%v", damage)
 	assert.NilError(s.t, whiteout.Reassemble(s.t.Context(), &back, s.lowers[0], bytes.NewReader(recorded.Bytes())))
 	assert.Equal(s.t, fmt.Sprintf("sha256:%x", sha256.Sum256(back.Bytes())), result.Digest)
 	if int64(len(layer)) == result.TarSize { // so it is plain
@@ -68,6 +73,11 @@ func TestRandomLayersComeBack(t *testing.T) {
 		r := rand.New(rand.NewPCG(seed, 3))
 		format := formats[r.IntN(len(formats))]
 		with, without := parent.sibling(format), parent.sibling(format)
+		with.blind = seed%4 == 0
+		without.blind = with.blind
+		if seed%3 == 0 {
+			with.opts.AllowLoss, without.opts.AllowLoss = anyLoss, anyLoss
+		}
 		for range 3 {
 			entries := append(layertest.RandomEntries(r, testenv.IsRoot()), layertest.RandomEntries(r, false)...)
 			layer := layertest.Tar(t, entries...)
@@ -182,6 +192,8 @@ func TestDamagedRecipeIsAnError(t *testing.T) {
 	try := func(recipe []byte) error {
 		var out bytes.Buffer
 		err := whiteout.Reassemble(t.Context(), &out, s.lowers[0], bytes.NewReader(recipe))
+		damage, verifyErr := whiteout.Verify(t.Context(), s.lowers[0], bytes.NewReader(recipe), whiteout.ApplyOptions{})
+		assert.Assert(t, damage == nil && errors.Is(verifyErr, whiteout.ErrDamaged) == (err != nil), "%v, %v", damage, verifyErr)
 		assert.Assert(t, err == nil && bytes.Equal(out.Bytes(), layer) || err != nil && out.Len() == 0)
 		return err
 	}
@@ -242,8 +254,14 @@ func TestFileWithUnlistableXattrsComesBack(t *testing.T) {
 	for i := range 400 {
 		fmt.Fprintf(&xattrs, " x:trusted.%0200d=v", i)
 	}
-	_, err := s.applyAndReassemble(tarOf(t, fmt.Sprintf("d/%[1]s, d/f data=1%[1]s, d/f data=2%[1]s", &xattrs)))
-	assert.NilError(t, err)
+	var recipe, back bytes.Buffer
+	s.opts.Recipe = &recipe
+	layer := tarOf(t, fmt.Sprintf("d/%[1]s, d/f data=1%[1]s, d/f data=2%[1]s", &xattrs))
+	must(s.apply(layer))
+	_, err := whiteout.Verify(t.Context(), s.lowers[0], bytes.NewReader(recipe.Bytes()), whiteout.ApplyOptions{})
+	assert.ErrorIs(t, err, unix.E2BIG) // since it could not tell whether one has been added
+	assert.NilError(t, whiteout.Reassemble(t.Context(), &back, s.lowers[0], &recipe))
+	assert.Assert(t, bytes.Equal(back.Bytes(), layer))
 }
 
 // Through symlinks, a short name can stand for a path of half a megabyte.

@@ -105,11 +105,16 @@ func TestRunningOutOfDescriptorsLeavesNothing(t *testing.T) {
 	assert.NilError(t, err)
 	assert.NilError(t, os.Remove(parent+"/flat"))
 
-	scarce := uint64(len(layertest.List(t, "/proc/self/fd")) + 10)
-	assert.NilError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: scarce, Max: limit.Max}))
-	_, err = whiteout.Apply(t.Context(), parent+"/layer", bytes.NewReader(tarOf(t, strings.Repeat("d/", 200))), baseLayer)
-	assert.ErrorIs(t, err, unix.EMFILE)
-	assert.Equal(t, len(layertest.List(t, parent)), 0)
+	// However few there are, and wherever the call runs out.
+	layer := tarOf(t, "a/f data=1, b/f data=1, "+strings.Repeat("d/", 200))
+	for spare := range uint64(12) {
+		scarce := uint64(openDescriptors(t)) + spare
+		assert.NilError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: scarce, Max: limit.Max}))
+		_, err = whiteout.Apply(t.Context(), parent+"/layer", bytes.NewReader(layer), baseLayer)
+		assert.NilError(t, unix.Setrlimit(unix.RLIMIT_NOFILE, &limit))
+		assert.ErrorIs(t, err, unix.EMFILE)
+		assert.Equal(t, len(layertest.List(t, parent)), 0, "with %d descriptors", spare)
+	}
 }
 
 func TestDirectoryMustBeFree(t *testing.T) {
@@ -131,30 +136,45 @@ func TestDirectoryMustBeFree(t *testing.T) {
 	}
 }
 
+const killedDirEnv = "UNIONKIT_TEST_APPLY_TO"
+
+// killApply has another process apply half a layer to dir.
+func killApply(t *testing.T, dir string) {
+	child := exec.Command("/proc/self/exe", "-test.run=^TestKilledProcess$")
+	child.Env = append(os.Environ(), killedDirEnv+"="+dir)
+	assert.ErrorContains(t, child.Run(), "killed")
+}
+
 func TestKilledProcess(t *testing.T) {
-	const dirEnv = "UNIONKIT_TEST_APPLY_TO"
-	layer := manyFiles(t)
-	if dir := os.Getenv(dirEnv); dir != "" {
+	if dir := os.Getenv(killedDirEnv); dir != "" {
 		opts := baseLayer
 		opts.Progress = func(p whiteout.Progress) {
 			if p.Entries > 200 {
 				_ = unix.Kill(os.Getpid(), unix.SIGKILL)
 			}
 		}
-		_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(layer), opts)
+		_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(manyFiles(t)), opts)
 		t.Fatal("not killed:", err)
 	}
 	testenv.NeedMount(t)
-	parent, name := testenv.TempDir(t), strings.Repeat("n", 255)
-	for range 2 {
-		child := exec.Command("/proc/self/exe", "-test.run=^TestKilledProcess$")
-		child.Env = append(os.Environ(), dirEnv+"="+parent+"/"+name)
-		assert.ErrorContains(t, child.Run(), "killed")
-		left := layertest.List(t, parent)
-		assert.Assert(t, len(left) == 1 && left[0] != name, left)
+	for _, existed := range []bool{false, true} {
+		parent, name := testenv.TempDir(t), strings.Repeat("n", 255)
+		dir := parent + "/" + name
+		if existed {
+			assert.NilError(t, os.Mkdir(dir, 0o755))
+		}
+		for range 2 {
+			killApply(t, dir)
+			left := layertest.List(t, parent)
+			assert.Assert(t, len(left) == 1 && (left[0] == name) == existed, left)
+		}
+		if existed {
+			_, err := whiteout.Apply(t.Context(), parent+"/next", bytes.NewReader(nil), whiteout.ApplyOptions{Lowers: []string{dir}})
+			assert.ErrorIs(t, err, whiteout.ErrUnfinished)
+		}
+		_, err := whiteout.Apply(t.Context(), dir, bytes.NewReader(tarOf(t, "f")), baseLayer)
+		assert.NilError(t, err)
+		assert.DeepEqual(t, layertest.List(t, parent), []string{name})
+		assert.DeepEqual(t, layertest.List(t, dir), []string{record.File, "f"})
 	}
-	_, err := whiteout.Apply(t.Context(), parent+"/"+name, bytes.NewReader(tarOf(t, "f")), baseLayer)
-	assert.NilError(t, err)
-	assert.DeepEqual(t, layertest.List(t, parent), []string{name})
-	assert.DeepEqual(t, layertest.List(t, parent+"/"+name), []string{record.File, "f"})
 }

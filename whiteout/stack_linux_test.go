@@ -87,12 +87,18 @@ func (s *stack) newDir() string {
 	return dir
 }
 
-func (s *stack) apply(layer []byte) (whiteout.ApplyResult, error) {
-	dir, opts := s.newPath(), s.opts
-	opts.SharedStore, opts.GuessParents, opts.ApplyRoot = true, s.blind, !s.ownRoot
-	if opts.Format = s.format; !s.blind {
+// options are those for the next layer.
+func (s *stack) options() whiteout.ApplyOptions {
+	opts := s.opts
+	opts.Format, opts.SharedStore, opts.GuessParents, opts.ApplyRoot = s.format, true, s.blind, !s.ownRoot
+	if !s.blind {
 		opts.Lowers, opts.Base = s.lowers, len(s.lowers) == 0
 	}
+	return opts
+}
+
+func (s *stack) apply(layer []byte) (whiteout.ApplyResult, error) {
+	dir, opts := s.newPath(), s.options()
 	if s.format == whiteout.Flat {
 		dir = s.dir + "/flat"
 	}

@@ -22,7 +22,11 @@ func listChanges(context.Context, []string, DiffOptions) (ChangesResult, error) 
 	return ChangesResult{}, errors.ErrUnsupported
 }
 
-func convert(context.Context, string, string, ConvertOptions) error { return errors.ErrUnsupported }
+func verify(context.Context, string, io.Reader, ApplyOptions) ([]Damage, error) {
+	return nil, errors.ErrUnsupported
+}
+
+func merge(context.Context, string, []string, ConvertOptions) error { return errors.ErrUnsupported }
 
 func promoteLayers(context.Context, string, []string, PromoteOptions) (ChangesResult, error) {
 	return ChangesResult{}, errors.ErrUnsupported

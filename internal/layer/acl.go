@@ -94,6 +94,38 @@ func ModeWithoutACL(mode uint32, acl string) uint32 {
 	return mode&^0o77 | group<<groupShift | others
 }
 
+// ModeOfACL returns the permission bits that setting an access ACL gives a file, and
+// whether they say all that the ACL does.
+func ModeOfACL(acl string) (permissions uint32, isAll bool) {
+	entries, _ := decode(acl) // the kernel refuses what is no ACL
+	perms := map[uint16]uint32{}
+	for _, e := range entries {
+		perms[e.tag] = uint32(e.perm) & 7
+	}
+	group, hasMask := perms[tagMask]
+	if !hasMask {
+		group = perms[tagOwnerGroup]
+	}
+	return perms[tagOwner]<<6 | group<<3 | perms[tagOther], len(entries) == 3 && !hasMask
+}
+
+// IsEmptyACL reports whether x is an ACL of no entries, which the kernel takes for none.
+func IsEmptyACL(x Xattr) bool { return IsACL(x.Name) && len(x.Value) == headerSize }
+
+// canonicalACL writes an ACL as the kernel does, whatever the unused ids are.
+func canonicalACL(acl string) string {
+	entries, err := decode(acl)
+	if err != nil {
+		return acl
+	}
+	for i, e := range entries {
+		if e.tag != tagUser && e.tag != tagGroup {
+			entries[i].id = noID
+		}
+	}
+	return encode(entries)
+}
+
 // isComplete is the kernel's posix_acl_valid: one entry each for the owner, the
 // owning group and others, and one mask, which is optional without named entries.
 func isComplete(entries []entry) bool {

@@ -51,3 +51,6 @@ func EntryError(name string, err error) error {
 
 // ErrModified is the ErrChanged of a file that was written while it was read.
 var ErrModified = fmt.Errorf("%w: it was modified; pause the processes that write to the directory", ErrChanged)
+
+// OtherContents is the problem of a file whose data differs from its entry's.
+const OtherContents = "its contents are not those that were applied"

@@ -71,6 +71,12 @@ func (f Format) Escape(name string) string {
 	return name
 }
 
+// IsHint reports whether a stored xattr is one that overlay leaves on the directories of
+// an upper, and that changes no file in a lower.
+func (f Format) IsHint(name string) bool {
+	return f.IsOverlay() && (name == f.Xattr(OriginXattr) || name == f.Xattr(impureXattr) || name == f.Xattr(uuidXattr))
+}
+
 // CheckName refuses a file name that the format cannot hold.
 func (f Format) CheckName(name string) error {
 	holder, longest := "Linux", nameMax

@@ -64,6 +64,18 @@ func IsHostLabel(name string) bool {
 	return name == "security.selinux" || name == "security.evm" || strings.HasPrefix(name, "security.SMACK64")
 }
 
+// CanonicalValue returns the same text for all values that the kernel stores alike.
+func CanonicalValue(x Xattr) string {
+	switch {
+	case IsACL(x.Name):
+		return canonicalACL(x.Value)
+	case x.Name == CapabilityXattr:
+		value, _ := IDMapping{}.capability(x.Value) // which maps every id
+		return value
+	}
+	return x.Value
+}
+
 // XattrBytes returns the total size of names and values.
 func XattrBytes(xattrs []Xattr) (n int) {
 	for _, x := range xattrs {

@@ -82,7 +82,7 @@ func (p *promotion) promote(layers []string) error {
 	if len(layers) == 0 || err != nil {
 		return err
 	}
-	if err := unpack.CheckUnused(layers[0]); err != nil {
+	if err := unpack.CheckUnused(p.ctx, layers[0]); err != nil {
 		return err
 	}
 	stack, err := view.Open(p.ctx, view.Options{Layers: layers, Lowers: []string{p.tree}, Budget: p.opts.Budget})

@@ -18,8 +18,12 @@ import (
 // enters no mount and opens only regular files, whatever the recipe says.
 type files struct {
 	finder *view.Finder
+	budget *layer.Budget
 	path   string
 	fd     int
+	// wrongData, unless it is nil, takes the problem of each file that has changed, in
+	// place of an error. Such a file reads as anything.
+	wrongData map[string]string
 }
 
 func openFiles(ctx context.Context, dir string) (*files, error) {
@@ -44,7 +48,12 @@ func (f *files) close() {
 }
 
 func (f *files) changed(how string) error {
-	return layer.EntryError(f.path, fmt.Errorf("%w: %s", layer.ErrChanged, how))
+	if f.wrongData == nil {
+		return layer.EntryError(f.path, fmt.Errorf("%w: %s", layer.ErrChanged, how))
+	}
+	f.closeFile()
+	f.wrongData[f.path] = how
+	return f.budget.Remember(f.path)
 }
 
 // open moves on to the regular file at a clean path.
@@ -70,17 +79,22 @@ func (f *files) open(path string, size int64) error {
 
 // read fills p with a range of the open file, and checks it.
 func (f *files) read(p []byte, run *record) error {
-	if f.fd < 0 {
+	if f.path == "" {
 		return damaged("has a range of no file")
+	}
+	if f.fd < 0 { // it has changed
+		return nil
 	}
 	err := dirfd.ReadFull(f.fd, p, run.offset)
 	switch {
 	case errors.Is(err, io.ErrUnexpectedEOF):
 		return f.changed("it is shorter than the recipe says")
+	case errors.Is(err, unix.EIO) && f.wrongData != nil: // how btrfs says that a checksum fails
+		return f.changed("the disk cannot read it")
 	case err != nil:
 		return layer.EntryError(f.path, err)
 	case crc32.Checksum(p, castagnoli) != run.crc:
-		return f.changed("its contents are not those that were applied")
+		return f.changed(layer.OtherContents)
 	}
 	return nil
 }

@@ -18,39 +18,57 @@ import (
 // of the recipe and each range of a file is checked before it is written, and the
 // tar's last bytes are held back until its digest has been.
 func Reassemble(ctx context.Context, w io.Writer, dir string, recipe io.Reader) error {
-	recipe = tarstream.WithContext(ctx, recipe)
-	if err := readMagic(recipe); err != nil {
-		return err
-	}
-	records, err := newBlockReader(recipe)
-	if err != nil {
-		return err
-	}
-	tar, err := records.next()
-	if err != nil {
-		return asCut(err)
-	}
-	if tar.kind != kindTar {
-		return damaged("does not start with the tar's size")
-	}
-	wantDigest := slices.Clone(tar.text)
 	files, err := openFiles(ctx, dir)
 	if err != nil {
 		return err
 	}
 	defer files.close()
+	_, err = assemble(ctx, w, files, recipe)
+	return err
+}
+
+// Check is Reassemble for a directory that may have changed. It returns the tar's recorded
+// digest, and what is wrong with the data of files, by path. Their bytes in the tar mean nothing.
+func Check(ctx context.Context, w io.Writer, dir string, recipe io.Reader, budget *layer.Budget) (digest []byte, wrongData map[string]string, _ error) {
+	files, err := openFiles(ctx, dir)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer files.close()
+	files.wrongData, files.budget = map[string]string{}, budget
+	digest, err = assemble(ctx, w, files, recipe)
+	return digest, files.wrongData, err
+}
+
+func assemble(ctx context.Context, w io.Writer, files *files, recipe io.Reader) (digest []byte, _ error) {
+	recipe = tarstream.WithContext(ctx, recipe)
+	if err := readMagic(recipe); err != nil {
+		return nil, err
+	}
+	records, err := newBlockReader(recipe)
+	if err != nil {
+		return nil, err
+	}
+	tar, err := records.next()
+	if err != nil {
+		return nil, asCut(err)
+	}
+	if tar.kind != kindTar {
+		return nil, damaged("does not start with the tar's size")
+	}
+	digest = slices.Clone(tar.text)
 	out := &output{w: w, left: tar.size, digest: sha256.New()}
 	defer out.hashing.Wait()
 	for {
 		next, err := records.next()
 		if err == io.EOF {
-			return out.finish(wantDigest)
+			return digest, out.finish(digest, len(files.wrongData) > 0)
 		}
 		if err := cmp.Or(err, ctx.Err()); err != nil {
-			return err
+			return nil, err
 		}
 		if err := follow(&next, files, out); err != nil {
-			return err
+			return nil, err
 		}
 	}
 }
@@ -131,13 +149,13 @@ func (o *output) flush() error {
 	return layer.Write(o.w, full)
 }
 
-func (o *output) finish(wantDigest []byte) error {
+func (o *output) finish(wantDigest []byte, isKnownToDiffer bool) error {
 	if o.left > 0 {
 		return errCut
 	}
 	o.hashing.Wait()
 	o.digest.Write(o.chunk)
-	if !bytes.Equal(o.digest.Sum(nil), wantDigest) {
+	if !bytes.Equal(o.digest.Sum(nil), wantDigest) && !isKnownToDiffer {
 		return damaged("and the directory do not give the recorded digest")
 	}
 	return layer.Write(o.w, o.chunk)

@@ -1,6 +1,7 @@
 package tree
 
 import (
+	"iter"
 	"slices"
 	"strings"
 )
@@ -65,13 +66,23 @@ func (t *Tree) child(parent *Node, name string) (*Node, error) {
 // Holds reports whether the layer has something called name in the directory.
 func (n *Node) Holds(name string) bool {
 	child := n.findChild(name)
-	return child != nil && child.isStored()
+	return child != nil && child.IsStored()
+}
+
+// Children yields the nodes in a directory, newest first.
+func (n *Node) Children() iter.Seq[*Node] {
+	return func(yield func(*Node) bool) {
+		child := n.firstChild
+		for child != nil && yield(child) {
+			child = child.nextSibling
+		}
+	}
 }
 
 // unfinishedChildren returns the children that Finish must visit, in order of name.
 func (n *Node) unfinishedChildren() []*Node {
 	var children []*Node
-	for child := n.firstChild; child != nil; child = child.nextSibling {
+	for child := range n.Children() {
 		if child.state != file {
 			children = append(children, child)
 		}

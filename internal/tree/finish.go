@@ -26,7 +26,7 @@ type Dir struct {
 // permissions that it is about to lose.
 func (t *Tree) Finish() error {
 	pseudoLinks := t.root.findChild(layer.PseudoLinkDir)
-	if pseudoLinks != nil && pseudoLinks.made {
+	if pseudoLinks != nil && pseudoLinks.made && !t.opts.AnyName {
 		if err := t.discard(pseudoLinks); err != nil {
 			return err
 		}

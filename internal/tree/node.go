@@ -81,7 +81,8 @@ func (n *Node) Path() string {
 // Lost reports whether n is a device that the Store has left out.
 func (n *Node) Lost() bool { return n.state == lost }
 
-func (n *Node) isStored() bool { return n.state == file || n.state == copiedUp || n.made }
+// IsStored reports whether the Store has something at n.
+func (n *Node) IsStored() bool { return n.state == file || n.state == copiedUp || n.made }
 
 func (n *Node) isOwnFile() bool { return n.state == file || n.state == lost }
 

@@ -125,7 +125,7 @@ func (at position) up() position {
 
 // step goes from a directory to a name in it, and on if that is a symlink.
 func (t *Tree) step(dir position, name string, why purpose) (position, error) {
-	if why != forLinkTarget && strings.HasPrefix(name, layer.WhiteoutPrefix) {
+	if why != forLinkTarget && !t.opts.AnyName && strings.HasPrefix(name, layer.WhiteoutPrefix) {
 		return dir, errReservedName
 	}
 	n, err := t.child(dir.node, name)

@@ -77,6 +77,8 @@ type Options struct {
 	InPlace bool
 	// ApplyRoot takes the root's entry, which is otherwise passed over.
 	ApplyRoot bool
+	// AnyName says that the entries come from directories, where no name is reserved.
+	AnyName bool
 
 	Budget    *layer.Budget
 	Irregular *layer.Irregularities
@@ -182,7 +184,7 @@ func (t *Tree) addDir(n *Node, e *layer.Entry) error {
 }
 
 func (t *Tree) addFile(n *Node, e *layer.Entry) error {
-	if n.isStored() {
+	if n.IsStored() {
 		if err := t.store.MakeRoom(n); err != nil {
 			return err
 		}

@@ -245,35 +245,3 @@ func (s *Sink) CopyUp(n *tree.Node, lower tree.Lower) error {
 		return s.copyData(fd, data, file.Size)
 	})
 }
-
-// maxSharedLinks keeps sharing, which may double a link count, well below the
-// 32,000 of the filesystem that allows fewest.
-const maxSharedLinks = 8000
-
-// share takes an entry of another directory without copying its data, if it can.
-func (s *Sink) share(j *job, e *layer.Entry) error {
-	if e.Disk.Name != "" && e.Disk.Links <= maxSharedLinks {
-		err := unix.Linkat(e.Disk.Dir, e.Disk.Name, j.dir.fd, j.node.Name(), 0)
-		mustCopy := errors.Is(err, unix.EXDEV) || errors.Is(err, unix.EPERM) || errors.Is(err, unix.EMLINK)
-		if err == nil {
-			s.result.shared = true
-			return s.flushShared(e)
-		}
-		if !mustCopy {
-			return explainTaken(os.NewSyscallError("linkat", err))
-		}
-	}
-	return s.create(j, func(fd int) error { return s.copyData(fd, e.Disk.FD, e.Size) })
-}
-
-// flushShared is for data that its writer may not have flushed.
-func (s *Sink) flushShared(e *layer.Entry) error {
-	if e.Size == 0 || s.flush.method == noFlush {
-		return nil
-	}
-	fd, err := unix.FcntlInt(uintptr(e.Disk.FD), unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("dup", err)
-	}
-	return s.flush.closeFile(fd)
-}

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"io"
+	"iter"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -121,18 +122,29 @@ func (s *Sink) copyWithHoles(to, from int, size int64) error {
 	if err := extend(to, 0, size); err != nil {
 		return err
 	}
-	for offset := int64(0); offset < size; {
-		start := dirfd.NextData(from, offset, size)
-		end, err := unix.Seek(from, start, unix.SEEK_HOLE)
-		if err != nil || end <= start || end > size {
-			end = size
-		}
-		if err := s.copyRange(to, from, start, end); err != nil {
+	for data := range dataExtents(from, 0, size) {
+		if err := s.copyRange(to, from, data.Offset, data.Offset+data.Length); err != nil {
 			return err
 		}
-		offset = end
 	}
 	return nil
+}
+
+// dataExtents yields the parts of a file, between two offsets, that are not holes.
+func dataExtents(fd int, offset, limit int64) iter.Seq[layer.Extent] {
+	return func(yield func(layer.Extent) bool) {
+		for offset < limit {
+			start := dirfd.NextData(fd, offset, limit)
+			end, err := unix.Seek(fd, start, unix.SEEK_HOLE)
+			if err != nil || end <= start || end > limit {
+				end = limit
+			}
+			if start >= limit || !yield(layer.Extent{Offset: start, Length: end - start}) {
+				return
+			}
+			offset = end
+		}
+	}
 }
 
 func (s *Sink) copyRange(to, from int, offset, end int64) error {

@@ -3,12 +3,14 @@ package unpack
 // This file asks the mount table whether a directory is in use.
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -16,6 +18,7 @@ import (
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/layer"
 	"github.com/unionkit/unionkit/internal/mountsys"
+	"github.com/unionkit/unionkit/internal/record"
 )
 
 // A use is a directory that a union mount is made of.
@@ -36,7 +39,15 @@ func readMounts() ([]*mountinfo.Info, error) {
 }
 
 // checkUnused refuses an open directory if a mount lies in it, or uses anything in it.
-func checkUnused(dir int) error {
+func checkUnused(ctx context.Context, dir int) error {
+	if err := checkTable(dir); err != nil {
+		return err
+	}
+	// fuse-overlayfs ends a moment after its unmount.
+	return retryWhileInUse(ctx, time.Second, func() error { return checkUnclaimed(dir, ".", maxLayerDepth) })
+}
+
+func checkTable(dir int) error {
 	mounts, err := readMounts()
 	if err != nil || mounts == nil {
 		return err
@@ -66,13 +77,41 @@ func checkUnused(dir int) error {
 }
 
 // CheckUnused is checkUnused for a directory that the caller named.
-func CheckUnused(path string) error {
+func CheckUnused(ctx context.Context, path string) error {
 	dir, err := dirfd.OpenRoot(path, unix.O_RDONLY)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(dir)
-	return checkUnused(dir)
+	return checkUnused(ctx, dir)
+}
+
+// checkUnclaimed refuses a directory that fuse-overlayfs uses, which the mount table does
+// not show. Below one that is no layer itself, it looks for layers down to depth.
+func checkUnclaimed(parent int, name string, depth int) error {
+	dir, err := dirfd.OpenDirWithin(parent, name)
+	if err != nil {
+		return nil // what cannot be opened is no layer of this user's mounts
+	}
+	defer unix.Close(dir)
+	if isClaimed, _ := record.IsClaimed(dir); isClaimed { // a filesystem without locks has no claims
+		return fmt.Errorf("%w: fuse-overlayfs uses it, or it is being mounted; unmount it first", layer.ErrInUse)
+	}
+	if own, _ := record.Read(dirfd.Inode{FD: dir}); depth == 0 || own.Exists() {
+		return nil
+	}
+	var subdirs []string
+	_ = dirfd.Each(dir, func(entry dirfd.Entry) { // another call may be removing it
+		if entry.Type == unix.DT_DIR || entry.Type == unix.DT_UNKNOWN {
+			subdirs = append(subdirs, entry.Name)
+		}
+	})
+	for _, subdir := range subdirs {
+		if err := checkUnclaimed(dir, subdir, depth-1); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // checkNotMounted refuses a directory that has a mount inside, which a rename would take

@@ -34,9 +34,19 @@ type Options struct {
 	// Record is what the finished directory is to say, as far as that is known beforehand.
 	Record record.Record
 
+	// Sources are the directories that the entries come from, if they do, topmost first.
+	Sources []Source
+
 	// Budget accounts for the call's memory, and has the limits.
 	Budget    *layer.Budget
 	Irregular *layer.Irregularities
+}
+
+// Source is a layer directory that may come to share its files.
+type Source struct {
+	Path string
+	// Record is the one that it has, or else the one to give it.
+	Record record.Record
 }
 
 // Result is what Build has to report.

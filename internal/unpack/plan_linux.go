@@ -54,6 +54,7 @@ func (p *planner) start(ctx context.Context, store tree.Store, opts Options) (er
 		GuessParents:  opts.GuessParents,
 		InPlace:       p.isFlat(),
 		ApplyRoot:     opts.ApplyRoot,
+		AnyName:       len(opts.Sources) > 0,
 		Budget:        opts.Budget,
 		Irregular:     opts.Irregular,
 	})

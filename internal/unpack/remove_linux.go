@@ -58,7 +58,7 @@ func (p place) checkUnused(ctx context.Context) error {
 		return err
 	}
 	defer unix.Close(dir)
-	return checkUnused(dir)
+	return checkUnused(ctx, dir)
 }
 
 // remove deletes what has p's name, and what an earlier removal has left.

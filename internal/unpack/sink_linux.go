@@ -20,6 +20,7 @@ type Sink struct {
 	workers    *workers
 	flush      *flusher
 	recipe     *recipe.Recorder // may be nil
+	sharing    sharing
 	result     Result
 	buffer     []byte
 
@@ -53,13 +54,20 @@ func (s *Sink) adoptRoot() error {
 	if s.isFlat() && s.ignoresCase() {
 		s.spellings = map[spelling]bool{}
 	}
-	return s.learnSpellings(s.tree.Root())
+	if err := s.learnSpellings(s.tree.Root()); err != nil {
+		return err
+	}
+	return s.startSharing()
 }
 
 // Add takes the next entry.
 func (s *Sink) Add(e *layer.Entry) error {
 	if err := s.workers.failure(); err != nil {
 		return err
+	}
+	_, name := layer.Split(e.Path)
+	if len(s.opts.Sources) > 0 && s.opts.Format == layer.AUFS && layer.IsReserved(name) {
+		return layer.ErrReservedName
 	}
 	return s.add(e)
 }

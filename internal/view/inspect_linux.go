@@ -173,9 +173,9 @@ func readXattrs(inode dirfd.Inode, limit int64) ([]layer.Xattr, error) {
 	return xattrs, nil
 }
 
-// checkTrustedXattrs refuses the Overlay format to a caller from whom the kernel hides
+// CheckTrustedXattrs refuses the Overlay format to a caller from whom the kernel hides
 // its xattrs: opaque directories would silently pass for ordinary ones.
-func checkTrustedXattrs() error {
+func CheckTrustedXattrs() error {
 	if err := checkHostAdmin(); err != nil {
 		return fmt.Errorf("reading trusted.overlay xattrs needs CAP_SYS_ADMIN in the initial user namespace: %w", err)
 	}
@@ -199,4 +199,12 @@ func checkHostAdmin() error {
 		return nil
 	}
 	return err
+}
+
+// InspectStored describes an inode as it is, with its xattrs as they are stored.
+func InspectStored(inode dirfd.Inode, st *unix.Stat_t, limits *layer.Limits) (layer.Entry, error) {
+	var info layer.Info
+	setStatus(&info, layer.Flat, 0, st)
+	err := readAttrs(&info, layer.Flat, inode, st, limits.XattrBytes)
+	return info.Entry, err
 }

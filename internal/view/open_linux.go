@@ -88,7 +88,7 @@ func Open(ctx context.Context, opts Options) (*View, error) {
 	}
 	v := &View{
 		ctx: ctx, opts: opts, top: len(opts.Layers), merged: len(opts.Layers) + len(opts.Lowers), workDir: unix.AT_FDCWD,
-		namespace: sync.OnceValue(readNamespace), checkTrustedXattrs: sync.OnceValue(checkTrustedXattrs),
+		namespace: sync.OnceValue(readNamespace), checkTrustedXattrs: sync.OnceValue(CheckTrustedXattrs),
 	}
 	if err := v.open(); err != nil {
 		v.Close()

@@ -13,9 +13,9 @@ import (
 	"strings"
 )
 
-// wantedModules are loaded if the kernel has them as modules. ext4 needs a
+// wantedModules are loaded if the kernel has them as modules. The filesystems need a
 // crc32c without naming it as a dependency.
-var wantedModules = []string{"virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "loop", "overlay", "fuse", "aufs"}
+var wantedModules = []string{"virtio_pci", "virtio_blk", "crc32c_generic", "ext4", "xfs", "btrfs", "loop", "overlay", "fuse", "aufs"}
 
 // initScript moves to the disk because the initial root is a ramfs, on which
 // neither union filesystem works.
