@@ -33,7 +33,7 @@ type step struct {
 	hostState string
 }
 
-// journal lists the steps, which are numbered from zero. docs/formats.md has its encoding.
+// journal lists the steps, which are numbered from zero. docs/snapshots.md has its encoding.
 type journal struct {
 	// stage is the inode of the directory that holds the journal. It tells the journal
 	// from one that came with the tree's files.
