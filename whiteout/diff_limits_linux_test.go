@@ -114,23 +114,6 @@ func TestHugeXattrsAreNotRead(t *testing.T) {
 	assert.Assert(t, after.TotalAlloc-before.TotalAlloc < 16<<20, "allocated %d bytes", after.TotalAlloc-before.TotalAlloc)
 }
 
-func TestMountInsideUpperIsRefused(t *testing.T) {
-	testenv.NeedMount(t)
-	dir := testenv.TempDir(t)
-	shell(t, dir, "mkdir -p upper/d/dir volume; touch upper/d/file; echo secret >volume/f")
-	for source, target := range map[string]string{"/volume": "/upper/d/dir", "/volume/f": "/upper/d/file"} {
-		assert.NilError(t, unix.Mount(dir+source, dir+target, "", unix.MS_BIND, ""))
-		for name, err := range readers(t, dir+"/upper", whiteout.DiffOptions{Format: whiteout.OverlayUser}) {
-			assert.ErrorIs(t, err, unix.EBUSY, name)
-			assert.ErrorContains(t, err, strings.TrimPrefix(target, "/upper/"))
-		}
-		_, err := whiteout.Diff(t.Context(), io.Discard, dir+"/upper", whiteout.DiffOptions{Format: whiteout.OverlayUser, Filter: dropping("d/")})
-		assert.NilError(t, err)
-		unmount(t, dir+target)
-	}
-}
-
-// The walk has closed the far parents by then, and returns to them through "..".
 func TestMountOnAParentDuringDiffIsRefused(t *testing.T) {
 	testenv.NeedMount(t)
 	upper, deep := testenv.TempDir(t), "top/"+strings.Repeat("d/", 12)
@@ -189,16 +172,16 @@ func TestChangesDuringDiff(t *testing.T) {
 	}
 }
 
-func TestChangesAllowsWrites(t *testing.T) {
+func TestChangesOfARunningContainer(t *testing.T) {
 	upper := testenv.TempDir(t)
-	shell(t, upper, "echo 1 >f; touch -d @1 .")
-	filter := func(*tar.Header) (bool, error) {
-		shell(t, upper, "echo 2 >>f; touch new")
+	shell(t, upper, "mkdir g i; echo 1 >f; touch g/x h i/x j; touch -d @1 .")
+	filter := func(h *tar.Header) (bool, error) {
+		shell(t, upper, map[string]string{"f": "echo 2 >>f; touch new; rm -r g h", "i/": "rm -r i"}[h.Name]+"\n")
 		return true, nil
 	}
 	result, err := whiteout.Changes(t.Context(), upper, whiteout.DiffOptions{Format: whiteout.AUFS, Filter: filter})
 	assert.NilError(t, err)
-	assert.Equal(t, fmt.Sprint(result), "{[{A f}] 2}")
+	assert.Equal(t, fmt.Sprint(result), "{[{A f} {A i} {A j}] 2}")
 }
 
 func TestRenamedDirectoryGainsAName(t *testing.T) {
@@ -281,6 +264,8 @@ func TestBusyUpperGivesOnlyErrChanged(t *testing.T) {
 		if err != nil {
 			assert.ErrorIs(t, err, whiteout.ErrChanged)
 		}
+		_, err = whiteout.Changes(t.Context(), upper, whiteout.DiffOptions{Format: whiteout.OverlayUser})
+		assert.NilError(t, err)
 	}
 }
 

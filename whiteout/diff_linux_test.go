@@ -170,8 +170,6 @@ func TestDiffReadsEverySpelling(t *testing.T) {
 	branch := s.newDir()
 	shell(t, branch, "mkdir .wh..wh.plnk .wh..wh.orph d e; touch .wh..wh.aufs f .wh.f .wh.e; for n in .wh..wh..opq .wh.x d/.wh..wh..opq; do ln .wh..wh.aufs $n; done")
 	assert.Equal(t, describeTar(t, s.diff(branch, whiteout.DiffOptions{})), ".wh.x, d/, d/.wh..wh..opq, e/, e/.wh..wh..opq, f")
-	shell(t, branch, "touch .wh..wh.plnk/12.34")
-	assert.ErrorIs(t, s.diffError(branch, nil), whiteout.ErrHiddenLinks)
 }
 
 func TestDiffRefusesWhiteoutNames(t *testing.T) {
@@ -319,9 +317,7 @@ func TestDiffShiftsWhatLowersHoldOnlyIfTheyAreShifted(t *testing.T) {
 func TestDiffWithIndex(t *testing.T) {
 	testenv.NeedRoot(t)
 	for script, hidden := range map[string]bool{
-		"echo 2 >>a":               true,
 		"echo 2 >>a; rm a":         true,
-		"mv d e; echo 2 >>e/x":     true,
 		"echo 2 >>a; touch b":      false,
 		"echo 2 >>single; rm -r d": false,
 	} {

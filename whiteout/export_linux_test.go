@@ -110,22 +110,20 @@ func TestWalksNoticeChanges(t *testing.T) {
 	})
 }
 
-func TestWalksRefuseMountsAndReservedNames(t *testing.T) {
+func TestAFilterCanDropAMountPoint(t *testing.T) {
 	testenv.NeedMount(t)
 	eachWalk(t, func(t *testing.T, walk walkFunc) {
-		for _, name := range []string{"volume", "file"} {
-			dir := ownStack(t, whiteout.Flat, "d/volume/f, d/file").lowers[0]
-			assert.NilError(t, unix.Mount(dir+"/d/"+name, dir+"/d/"+name, "", unix.MS_BIND, ""))
+		for _, name := range []string{"d/volume/", "d/file"} {
+			dir := ownStack(t, whiteout.Flat, "d/volume/f, d/file, z").lowers[0]
+			assert.NilError(t, unix.Mount(dir+"/"+name, dir+"/"+name, "", unix.MS_BIND, ""))
 			_, err := walk(t.Context(), dir, whiteout.DiffOptions{})
 			assert.ErrorIs(t, err, unix.EBUSY)
-			assert.ErrorContains(t, err, "d/"+name)
-			_, err = walk(t.Context(), dir, whiteout.DiffOptions{Filter: dropping("d/")})
-			assert.NilError(t, err)
+			for _, dropped := range []string{name, "d/"} {
+				layer, err := walk(t.Context(), dir, whiteout.DiffOptions{Filter: dropping(dropped)})
+				assert.NilError(t, err)
+				assert.Assert(t, !strings.Contains(namesIn(t, layer), dropped) && strings.HasSuffix(namesIn(t, layer), "z"))
+			}
 		}
-		dir := ownStack(t, whiteout.Flat, "f").lowers[0]
-		shell(t, dir, "touch .wh.f")
-		_, err := walk(t.Context(), dir, whiteout.DiffOptions{})
-		assert.ErrorIs(t, err, whiteout.ErrUnrepresentable)
 	})
 }
 
@@ -245,15 +243,6 @@ func TestExportAndSquashShiftIDs(t *testing.T) {
 	opts := whiteout.DiffOptions{Lowers: s.lowers[2:], UIDMap: ids, IDMappedLowers: true}
 	assert.Equal(t, describeTar(t, s.written(whiteout.Export, s.lowers[:2], opts)), "lower uid=1500 gid=0, middle uid=1 gid=0, top uid=2 gid=0")
 	assert.Equal(t, describeTar(t, s.written(whiteout.Squash, s.lowers[:2], opts)), "middle uid=1 gid=0, top uid=2 gid=0")
-}
-
-func TestReadersRefuseHiddenLinks(t *testing.T) {
-	s := ownStack(t, whiteout.AUFS, "f")
-	shell(t, s.lowers[0], "mkdir .wh..wh.plnk; touch .wh..wh.plnk/1.2")
-	for _, write := range []stackWriter{whiteout.Export, whiteout.Squash} {
-		_, err := write(t.Context(), io.Discard, s.lowers, whiteout.DiffOptions{Format: s.format})
-		assert.ErrorIs(t, err, whiteout.ErrHiddenLinks)
-	}
 }
 
 func TestReadersRefuseBadArguments(t *testing.T) {

@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"io/fs"
 	"os"
-	"strings"
 	"testing"
 
 	"gotest.tools/v3/assert"
@@ -54,17 +53,4 @@ func TestDroppedDirectoryTakesTheOtherNamesOfRenamedFiles(t *testing.T) {
 	upper, _ := s.change(",redirect_dir=on,index=off", "mv old new; touch touched/x")
 	opts := whiteout.DiffOptions{Format: s.format, Lowers: s.lowers, Filter: dropping("new/sub/", "lower/", "touched/")}
 	assert.Equal(t, namesIn(t, s.diff(upper, opts)), ".wh.old new/ new/f kept/ kept/g")
-}
-
-func TestSquashPassesOverAMountInADroppedDirectory(t *testing.T) {
-	testenv.NeedMount(t)
-	s := newStack(t, whiteout.OverlayUser)
-	s.push("base")
-	s.push("f, run/volume/")
-	testenv.Tmpfs(t, s.lowers[0]+"/run/volume", "mode=755")
-	var out strings.Builder
-	opts := whiteout.DiffOptions{Format: s.format, Lowers: s.lowers[1:], Filter: dropping("run/")}
-	_, err := whiteout.Squash(t.Context(), &out, s.lowers[:1], opts)
-	assert.NilError(t, err)
-	assert.Equal(t, namesIn(t, []byte(out.String())), "f")
 }

@@ -8,6 +8,7 @@ import (
 	"path"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
@@ -188,6 +189,27 @@ func TestReadersObeyFUSEInEveryFormat(t *testing.T) {
 		assert.Equal(t, describeTar(t, s.written(whiteout.Export, layers, whiteout.DiffOptions{FUSE: true})), "d/, e/, e/new, edited")
 		assert.Equal(t, describeTar(t, s.written(whiteout.Squash, layers[:2], whiteout.DiffOptions{FUSE: true, Lowers: layers[2:]})),
 			".wh.gone, d/, d/.wh..wh..opq, e/, e/.wh..wh..opq, e/new, edited")
+	})
+}
+
+// A mount of fuse-overlayfs passes on the inode numbers of several filesystems, counts only
+// the links that it has seen, and tells of a directory's new time late.
+func TestExportOfAFUSEMount(t *testing.T) {
+	testenv.NeedRoot(t)
+	testenv.NeedProgram(t, "fuse-overlayfs")
+	s := newStack(t, whiteout.Flat)
+	for _, name := range []string{"git", "perl"} {
+		layer := s.newDir()
+		testenv.Tmpfs(t, layer, "size=1m,mode=755")
+		shell(t, layer, strings.ReplaceAll("mkdir -p a/b z/y; printf %.3s NAME >a/b/NAME; ln a/b/NAME z/y; touch -d @1 a/b/NAME", "NAME", name))
+		s.lowers = append(s.lowers, layer)
+	}
+	upper := s.newDir()
+	assert.NilError(t, os.Chtimes(upper, time.Time{}, time.Unix(1, 0)))
+	s.mountWith(overlayStack(s, upper, "fuse-overlayfs"), func(target string) {
+		assert.NilError(t, os.WriteFile(target+"/a/new", nil, 0o600))
+		assert.Equal(t, describeTar(t, s.written(whiteout.Export, []string{target}, whiteout.DiffOptions{})),
+			"a/, a/b/, a/b/git, a/b/perl, a/new mode=600, z/, z/y/, z/y/git hard=a/b/git, z/y/perl hard=a/b/perl")
 	})
 }
 

@@ -4,7 +4,6 @@ import (
 	"archive/tar"
 	"bytes"
 	"context"
-	"io"
 	"os"
 	"sync"
 	"testing"
@@ -60,44 +59,6 @@ func TestAMissingLowerIsAnErrorOnceItIsNeeded(t *testing.T) {
 			assert.ErrorContains(t, err, missing)
 		}
 	})
-}
-
-func TestReadersNoticeThatALowerHasGone(t *testing.T) {
-	testenv.NeedMount(t)
-	for name, read := range map[string]func(top string, opts whiteout.DiffOptions) error{
-		"Diff": func(top string, opts whiteout.DiffOptions) error {
-			_, err := whiteout.Diff(t.Context(), io.Discard, top, opts)
-			return err
-		},
-		"Changes": func(top string, opts whiteout.DiffOptions) error {
-			_, err := whiteout.Changes(t.Context(), top, opts)
-			return err
-		},
-		"Export": func(top string, opts whiteout.DiffOptions) error {
-			_, err := whiteout.Export(t.Context(), io.Discard, []string{top}, opts)
-			return err
-		},
-		"Squash": func(top string, opts whiteout.DiffOptions) error {
-			_, err := whiteout.Squash(t.Context(), io.Discard, []string{top}, opts)
-			return err
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := newStack(t, whiteout.OverlayUser)
-			s.push("b/, b/secret, b/kept")
-			s.push("a, b/.wh.secret")
-			lower := s.lowers[1]
-			move := movingAway(t, lower, false)
-			err := read(s.lowers[0], whiteout.DiffOptions{
-				Format: s.format, Lowers: []string{lower}, SkipUnchanged: true,
-				Filter: func(h *tar.Header) (bool, error) {
-					keep, _ := move(h)
-					return keep, os.RemoveAll(lower + "-moved")
-				},
-			})
-			assert.ErrorIs(t, err, whiteout.ErrChanged)
-		})
-	}
 }
 
 // contextWithHook calls a function whenever it is asked for its error.

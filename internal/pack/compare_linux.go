@@ -113,14 +113,14 @@ func (c *comparison) visitNames(path string, newDir, oldDir *view.File, newNames
 	}
 	for _, name := range newNames {
 		newer, err := c.view.LookupListed(newDir, name)
-		if err != nil {
+		if err != nil && !c.view.HasVanished(err) {
 			return err
 		}
 		var older *view.File
 		oldName := view.Find(oldNames, name.Name)
 		if oldName.Listed() {
 			older, err = c.view.LookupListed(oldDir, oldName)
-			if err != nil {
+			if err != nil && !c.view.HasVanished(err) {
 				return err
 			}
 		}

@@ -162,6 +162,8 @@ func (s *squasher) visitNames(path string, dir *view.File, names []view.Name, ov
 func (s *squasher) visitName(path string, dir *view.File, name view.Name, overLowers bool) error {
 	file, err := s.view.OpenListed(dir, name, &s.spare)
 	switch {
+	case s.view.HasVanished(err):
+		return nil
 	case err != nil:
 		return err
 	case file != nil:
@@ -182,6 +184,9 @@ func (s *squasher) sendWhiteouts(path string, dir *view.File, names []view.Name)
 			continue
 		}
 		file, err := s.view.LookupListed(dir, name)
+		if s.view.HasVanished(err) {
+			continue
+		}
 		if err != nil {
 			return nil, err
 		}

@@ -56,7 +56,7 @@ func plan(stack *view.View, begun time.Time) ([]*change, error) {
 	if err != nil {
 		return nil, err
 	}
-	root := &change{shown: shown, host: host, inherits: true, copiedUp: true}
+	root := &change{shown: shown, host: host, copiedUp: true}
 	if err := p.visitContents(root); err != nil {
 		return nil, err
 	}
@@ -77,11 +77,16 @@ func plan(stack *view.View, begun time.Time) ([]*change, error) {
 
 // visitContents looks at the names that can differ in a directory that the stack shows.
 func (p *planner) visitContents(dir *change) error {
+	history, err := p.stack.History(dir.shown)
+	if err != nil {
+		return err
+	}
+	dir.inherits = (dir.parent == nil || dir.parent.inherits) && !history.Emptied && !history.Renamed
 	layers, hostDir := view.AllLayers, dir.host
 	if dir.inherits {
 		layers, hostDir = p.stack.Top(), nil
 	}
-	err := p.stack.List(dir.shown, layers, func(shownNames []view.Name) error {
+	err = p.stack.List(dir.shown, layers, func(shownNames []view.Name) error {
 		return p.stack.List(hostDir, view.AllLayers, func(hostNames []view.Name) error {
 			hidden := slices.DeleteFunc(hostNames, func(name view.Name) bool { return view.Find(shownNames, name.Name).Listed() })
 			for _, name := range hidden {
@@ -126,11 +131,6 @@ func (p *planner) visitName(dir *change, name view.Name) (err error) {
 	if err := p.add(c); err != nil || !c.shown.IsDir() {
 		return err
 	}
-	history, err := p.stack.History(c.shown)
-	if err != nil {
-		return err
-	}
-	c.inherits = dir.inherits && !history.Emptied && !history.Renamed
 	return p.visitContents(c)
 }
 

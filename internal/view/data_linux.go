@@ -169,7 +169,7 @@ func (v *View) SameContents(a, b *File) (bool, error) {
 		return sameKind(a, b), nil
 	}
 	same, err := v.sameData(a, b)
-	if v.opts.Live && errors.Is(err, layer.ErrChanged) {
+	if v.HasVanished(err) {
 		return false, nil
 	}
 	return same, err

@@ -59,6 +59,9 @@ func (v *View) each(dir *File, layers int, visit func(name string, file *File) e
 	return v.List(dir, layers, func(names []Name) error {
 		for _, name := range names {
 			file, err := v.LookupListed(dir, name)
+			if v.HasVanished(err) {
+				continue
+			}
 			if err == nil && file != nil {
 				err = visit(name.Name, file)
 			}
@@ -132,7 +135,7 @@ func (v *View) List(dir *File, layers int, use func([]Name) error) error {
 	}
 	defer v.opts.Budget.Release(dir.Footprint())
 	names, size, err := v.list(dir.dir, layers)
-	if v.opts.Live && errors.Is(err, layer.ErrChanged) {
+	if v.HasVanished(err) {
 		return use(nil)
 	}
 	if err != nil {

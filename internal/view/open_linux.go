@@ -38,8 +38,8 @@ type Options struct {
 	// Budget is that of the whole call. Nil means the default limits.
 	Budget *layer.Budget
 
-	// Live is for a caller who only lists what a running container has done. A file
-	// that vanishes or is replaced while it is looked up then counts as absent.
+	// Live is for a caller who only lists what a running container has done, and
+	// passes over a file that vanishes or is replaced while it is looked up.
 	Live bool
 	// LongLived is for a caller who trusts each answer at once, and so cannot wait for
 	// CheckLayers. Only such a View is safe for concurrent use. It does not tell which

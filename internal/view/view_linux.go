@@ -175,11 +175,18 @@ func (v *View) rootFrom(top int) (*directory, error) {
 // Lookup returns what is visible as name in dir, or nil.
 func (v *View) Lookup(dir *File, name string) (*File, error) {
 	file, err := v.LookupListed(dir, Name{Name: name})
-	if file != nil && file.Err != nil {
+	switch {
+	case v.HasVanished(err):
+		return nil, nil
+	case file != nil && file.Err != nil:
 		return nil, file.Err
 	}
 	return file, err
 }
+
+// HasVanished reports whether the error of a lookup only says that a Live View's file is
+// no longer what was listed.
+func (v *View) HasVanished(err error) bool { return v.opts.Live && errors.Is(err, layer.ErrChanged) }
 
 // LookupListed is Lookup for a name from dir's listing. It passes over the layers
 // that are known not to have the name. For a mount point it returns a File with Err,
@@ -195,8 +202,6 @@ func (v *View) LookupListed(dir *File, name Name) (*File, error) {
 	switch {
 	case errors.Is(err, dirfd.ErrOtherMount):
 		return mountPoint(name, err), nil
-	case v.opts.Live && errors.Is(err, layer.ErrChanged):
-		return nil, nil
 	case file == nil || err != nil:
 		return nil, err
 	}
