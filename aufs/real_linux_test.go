@@ -85,6 +85,28 @@ func TestRealDepths(t *testing.T) {
 }
 
 // Short names fit 85 and more branches in a page, which crashes the kernel.
+func TestRealUpperIsMountedOnce(t *testing.T) {
+	s, target := realStack(t, 1)
+	s.Upper = mkdir(t, s.Upper+"/odd name=rw")
+	second := mkdir(t, target+"2")
+	assert.NilError(t, s.Mount(t.Context(), target))
+	shown, err := os.ReadDir(target)
+	assert.NilError(t, err)
+	assert.Equal(t, len(shown), 0, "the record shows")
+	snapshot := Stack{Lowers: []string{s.Upper, s.Lowers[0]}}
+	for _, other := range []Stack{s, snapshot} {
+		assert.ErrorIs(t, other.Mount(t.Context(), second), unix.EBUSY)
+		assertMounted(t, second, false)
+	}
+	write(t, target+"/file", "data")
+	unmount(t, target)
+	for _, other := range []Stack{s, snapshot} {
+		assert.NilError(t, other.Mount(t.Context(), second))
+		assertFile(t, second+"/file", "data")
+		unmount(t, second)
+	}
+}
+
 func TestRealShortAndOddNames(t *testing.T) {
 	for _, format := range []string{"%d", "%d,:=", "%d \t\n\\\"é"} {
 		s, target := realStack(t, 0)

@@ -126,13 +126,11 @@ const fuseProgram = "fuse-overlayfs"
 //	a user namespace, before Linux 5.8        AUFS         FUSEProgram
 //	no whiteout devices or no xattrs          AUFS         FUSEProgram
 //
-// With FUSEProgram, set FUSE in whiteout's DiffOptions.
-//
 // If nothing works, the error matches [errors.ErrUnsupported] and says why. Any
 // other error means that the probe could not tell.
 //
-// The answer can change with the kernel, so a store must record its format when
-// it is created. fuse-overlayfs reads all three formats.
+// The answer can change with the kernel, but the layers of one stack must share a format,
+// unless fuse-overlayfs mounts them. Apply takes it from the lowers' records.
 func (f Features) Recommend() (format string, settings Stack, err error) {
 	kernel := f.kernelOverlay()
 	switch {

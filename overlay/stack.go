@@ -66,7 +66,8 @@ type Stack struct {
 	// the next mount. It needs Linux 5.10.
 	Volatile bool
 	// Index keeps hard links together when one is copied up. It is ignored without
-	// Lowers or without Upper.
+	// Lowers or without Upper. The index is in Work, so such an Upper cannot become a
+	// lower as it is: commit it with whiteout.Diff.
 	Index bool
 	// Metacopy copies up only the attributes of a file until it is written. It
 	// implies RedirectOn. Use it only with layers that you trust.
@@ -158,7 +159,7 @@ func (s Stack) Mount(ctx context.Context, target string) error {
 // in the same order, with the same options and flags, seen from its root. (It may
 // have atime and sync flags that another program added.) If it is anything
 // else the error matches [unionmount.ErrMismatch], and if there is
-// none, procmounts.ErrNotMounted.
+// none, procmounts.ErrNotMounted. If its fuse-overlayfs has ended, it also matches ENOTCONN.
 //
 // A mount that [Stack.Mount] made, in any process, is known by the digest in its
 // source, however the mount table names its layers. Any other mount, or one made

@@ -6,6 +6,9 @@
 //
 // DIR defaults to $TMPDIR. It needs 130 MiB there for a few seconds, and leaves
 // nothing behind. An ordinary user gets the answers for a user namespace.
+//
+// Each time is a median of up to 61 rounds, in which the same work alternates between
+// DIR and an overlay. A ratio above the usual one gets the verdict "slow".
 package main
 
 import (

@@ -14,7 +14,7 @@ type Feature struct {
 	Major, Minor int
 }
 
-// The features that tests ask for. docs/kernels.md gives the source of each version.
+// The features that tests ask for. docs/mounts.md says where the versions are from.
 var (
 	MountAPI              = Feature{"fsopen and open_tree", 5, 2}
 	Openat2               = Feature{"openat2", 5, 6}
