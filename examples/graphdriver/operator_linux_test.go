@@ -29,6 +29,10 @@ func TestTakeoverOfLayerCases(t *testing.T) {
 	storetest.TakeoverOfLayerCases(t, ours, stock, "aufs-bookkeeping-and-plnk-links", "entries-inside-whiteout")
 }
 
+func TestTakeoverHidesRecords(t *testing.T) {
+	storetest.RecordsStayHidden(t, storetest.TempDir(t), "overlay2/*/diff", ours, stock)
+}
+
 // moby finds its images under the driver's name, and starts only containers made under it.
 func TestTakeoverKeepsTheName(t *testing.T) {
 	assert.Equal(t, newStore(t, Overlay).layers.DriverName(), "overlay2")

@@ -95,8 +95,6 @@ func (s mobyStore) Delete(t *testing.T, container string) {
 	assert.NilError(t, err)
 }
 
-func (s mobyStore) RemoveFiles(t *testing.T, container string) { s.Delete(t, container) }
-
 func (s mobyStore) Pull(parent string, compressed io.Reader) (id, diffID string, err error) {
 	plain, err := compression.DecompressStream(compressed)
 	if err != nil {

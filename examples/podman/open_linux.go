@@ -42,6 +42,9 @@ func open(name string, options graphdriver.Options) (*driver, error) {
 	if err := os.MkdirAll(home, 0o711); err != nil {
 		return nil, err
 	}
+	if err := manageReserve(home); err != nil {
+		logrus.WithError(err).Debug("No space is set aside for a full disk")
+	}
 	d := &driver{config: c, name: name, store: &layerstore.Store{
 		Dir: home, RunDir: filepath.Join(options.RunRoot, stockName), RootMode: 0o555, NoSync: c.noSync,
 	}}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 
 	"go.podman.io/storage"
@@ -37,6 +38,77 @@ func TestTakeoverOnFUSE(t *testing.T) {
 func TestTakeoverOfLayerCases(t *testing.T) {
 	storetest.TakeoverOfLayerCases(t, opener(Name), opener(stock),
 		"aufs-bookkeeping-and-plnk-links", "entries-inside-whiteout", "implied-parent-is-lower-symlink", "whiteout-through-lower-symlink")
+}
+
+// The stock driver commits from the upper directory in the first two cases, and
+// through a mount in the others. It chooses once in a process.
+func TestTakeoverHidesRecords(t *testing.T) {
+	check := func(t *testing.T, dir string, options ...string) {
+		storetest.RecordsStayHidden(t, dir, "root/overlay/*/diff", opener(Name, options...), opener(stock, options...))
+	}
+	t.Run("root", func(t *testing.T) {
+		if testenv.Alone(t) {
+			check(t, storetest.TempDir(t))
+		}
+	})
+	t.Run("rootless", func(t *testing.T) {
+		testenv.NeedKernel(t, testenv.UserXattr)
+		if testenv.InUserNS(t) {
+			check(t, testenv.TempDir(t))
+		}
+	})
+	t.Run("metacopy", func(t *testing.T) {
+		if testenv.Alone(t) {
+			check(t, storetest.TempDir(t), "mountopt=metacopy=on")
+		}
+	})
+	t.Run("FUSE", func(t *testing.T) {
+		if testenv.Alone(t) {
+			check(t, storetest.TempDir(t), fuseOption(t))
+		}
+	})
+}
+
+// A store that the kernel has served gets a mount_program, under either driver.
+func TestStoreMovesToFUSE(t *testing.T) {
+	for _, first := range []string{Name, stock} {
+		dir := storetest.TempDir(t)
+		s := openStore(t, dir, first)
+		top := s.mustPull(t, s.mustPull(t, "", "d/", "d/old", "a", "b", "c", "e"), "d/", "d/.wh..wh..opq", ".wh.a")
+		s.Create(t, "old", top)
+		assert.NilError(t, os.Remove(s.Start(t, "old")+"/b"))
+		s.Close(t)
+
+		s = openStore(t, dir, Name, fuseOption(t))
+		assert.DeepEqual(t, layertest.Names(t, s.Commit(t, "old")), []string{".wh.b"})
+		assert.NilError(t, os.Remove(s.Start(t, "old")+"/c"))
+		assert.DeepEqual(t, layertest.Names(t, s.Commit(t, "old")), []string{".wh.b", ".wh.c"})
+		assert.Equal(t, layertest.Snapshot(t, s.Mount(t, s.mustPull(t, top, ".wh.e", "d/new"))).String(), "b, c, d/, d/new")
+	}
+}
+
+func TestContainerStartsAfterItsFUSEServerEnded(t *testing.T) {
+	s := newStore(t, Name, fuseOption(t))
+	s.Create(t, "container", s.mustPull(t, "", "f"))
+	killed, err := graphdriver.GetDriver(Name, graphdriver.Options{Root: s.store.GraphRoot(), RunRoot: s.store.RunRoot()})
+	assert.NilError(t, err)
+	layer := s.layerOf(t, "container")
+	endServer := func() string {
+		root, err := killed.Get(layer, graphdriver.MountOpts{})
+		assert.NilError(t, err)
+		user, err := os.Open(root)
+		assert.NilError(t, err)
+		defer user.Close()
+		assert.ErrorIs(t, syscall.Unmount(root, syscall.MNT_FORCE), syscall.EBUSY) // which ends the connection first
+		return root
+	}
+	root := endServer()
+	assert.NilError(t, s.driver(t).Put(layer))
+	_, err = os.Lstat(root)
+	assert.ErrorIs(t, err, os.ErrNotExist)
+
+	endServer()
+	assert.Equal(t, storetest.Shows(t, s, "container"), "f")
 }
 
 func TestTakeoverWithMetacopy(t *testing.T) {

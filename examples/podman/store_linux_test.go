@@ -106,11 +106,6 @@ func (s podmanStore) Delete(t *testing.T, container string) {
 	assert.NilError(t, s.store.DeleteContainer(container))
 }
 
-func (s podmanStore) RemoveFiles(t *testing.T, container string) {
-	finish, err := s.driver(t).DeferredRemove(s.layerOf(t, container))
-	assert.NilError(t, errors.Join(err, finish()))
-}
-
 // withIDMap gives a container 1000 ids from 100000.
 func withIDMap() *storage.ContainerOptions {
 	ids := []idtools.IDMap{{HostID: 100000, Size: 1000}}

@@ -17,6 +17,7 @@
 // These are ours alone, and the stock drivers pass over them:
 //
 //	format               a symlink whose text says how the layers store whiteouts
+//	reserve              space that podman's driver gives up when the disk is full
 //	tempdirs/unionkit-*  work in progress, each locked by the process that does it
 //	ID/recipe            what Reassemble needs besides diff, if the layer was pulled
 //	ID/staged            the next diff, while it is made

@@ -22,7 +22,7 @@ func (s *Store) Get(ctx context.Context, l Layer, stack unionmount.Stack, writab
 		return err
 	}
 	defer unlock(lock)
-	if useless(l.Target, writable) {
+	if writable && isReadOnly(l.Target) { // as a killed Check leaves it
 		if err := s.mounts.Cleanup(ctx, l.Target); err != nil {
 			return err
 		}
@@ -33,12 +33,15 @@ func (s *Store) Get(ctx context.Context, l Layer, stack unionmount.Stack, writab
 	return s.mounts.Get(ctx, l.Target, layerStack{stack, l.ID})
 }
 
-// useless reports whether target has what a kill may leave: a mount whose
-// fuse-overlayfs has ended, or Check's read-only one where a container wants to write.
-func useless(target string, writable bool) bool {
+func isReadOnly(target string) bool {
 	var stat unix.Statfs_t
-	err := unix.Statfs(target, &stat)
-	return errors.Is(err, unix.ENOTCONN) || err == nil && writable && stat.Flags&unix.ST_RDONLY != 0
+	return unix.Statfs(target, &stat) == nil && stat.Flags&unix.ST_RDONLY != 0
+}
+
+// hasTarget is true also of a mount whose fuse-overlayfs has ended, which fails every call.
+func (l Layer) hasTarget() bool {
+	_, err := os.Lstat(l.Target)
+	return !errors.Is(err, fs.ErrNotExist)
 }
 
 // A layerStack takes any mount on its layer's target for its own.
@@ -69,7 +72,7 @@ func (s *Store) Put(ctx context.Context, id string) error {
 		return err
 	}
 	defer unlock(lock)
-	if !exists(l.Target) && !useless(l.Target, false) {
+	if !l.hasTarget() {
 		return nil
 	}
 	if err := s.mounts.Put(ctx, l.Target); err != nil && !errors.Is(err, procmounts.ErrNotMounted) {
@@ -90,7 +93,7 @@ func (s *Store) Close(ctx context.Context) error {
 	ids, err := s.ids()
 	for _, id := range ids {
 		l, locateErr := s.locate(id)
-		if locateErr == nil && (exists(l.Target) || useless(l.Target, false)) {
+		if locateErr == nil && l.hasTarget() {
 			err = errors.Join(err, s.unmount(ctx, l))
 		}
 	}

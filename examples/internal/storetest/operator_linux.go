@@ -171,7 +171,7 @@ func FullDisk(t *testing.T, open Opener, beforeRestart func(dir string)) {
 
 			s = open(t, dir)
 			assert.NilError(t, CheckPush(s, base.ID, base.DiffID))
-			s.RemoveFiles(t, "greedy")
+			s.Delete(t, "greedy")
 			AssertFreed(t, dir)
 		})
 	}

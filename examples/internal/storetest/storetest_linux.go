@@ -33,8 +33,6 @@ type Store interface {
 	// Commit returns a tar of the container's changes.
 	Commit(t *testing.T, container string) []byte
 	Delete(t *testing.T, container string)
-	// RemoveFiles is the driver's part of Delete. The host's own may need free space.
-	RemoveFiles(t *testing.T, container string)
 
 	Close(t testing.TB)
 }
