@@ -72,7 +72,7 @@ func (c Config) Open(ctx context.Context) (*Snapshotter, error) {
 	if err := s.tryMountOptions(ctx); err != nil {
 		return nil, fmt.Errorf("mount_options %q: %w", c.MountOptions, err)
 	}
-	if _, err := s.stack(storage.Snapshot{ParentIDs: []string{"2", "1"}}).MountOptions(); err != nil {
+	if _, err := s.stack(storage.Snapshot{ParentIDs: []string{"no", "such"}}).MountOptions(); err != nil {
 		return nil, fmt.Errorf("containerd cannot mount layers in %s: %w", root, err)
 	}
 	s.db, err = storage.NewMetaStore(filepath.Join(root, "metadata.db"))

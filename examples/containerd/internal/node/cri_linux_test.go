@@ -2,7 +2,6 @@ package node_test
 
 import (
 	"fmt"
-	"os"
 	"testing"
 	"time"
 
@@ -15,7 +14,6 @@ import (
 
 	"github.com/unionkit/unionkit/examples/containerd/internal/node"
 	"github.com/unionkit/unionkit/internal/layertest"
-	"github.com/unionkit/unionkit/internal/testenv"
 )
 
 // A kubelet makes the calls that Kubernetes would.
@@ -26,9 +24,6 @@ type kubelet struct {
 }
 
 func startForCRI(t *testing.T) daemon {
-	if os.Getenv("UNIONKIT_TEST_CRI") == "" {
-		testenv.Skip(t, "cri", "set UNIONKIT_TEST_CRI=1; building containerd with CRI takes minutes")
-	}
 	d := start(t, node.Stock)
 	d.CRI = true
 	return d

@@ -34,9 +34,6 @@ import (
 // Namespace is the containerd namespace that a node's commands use.
 const Namespace = "unionkit"
 
-// buildTags leave out the parts of containerd that a node does not use.
-const buildTags = "no_btrfs,no_devmapper,no_zfs,no_tracing,no_dynamic_plugins"
-
 // maxTempDir leaves room for "/node0123456789/s" in containerd's 42 characters.
 const maxTempDir = 25
 
@@ -63,7 +60,7 @@ type Node struct {
 	// These take effect at Restart.
 	Extra        string // a configuration file for the daemon to import
 	Unconfigured bool   // leaves it to Extra to choose the mode's plugins
-	CRI          bool   // builds and starts the daemon with CRI, which takes minutes more
+	CRI          bool   // serves Kubernetes's interface too
 
 	daemon, proxy *process
 	containers    atomic.Int64 // how many have been run
@@ -106,7 +103,7 @@ func (n *Node) Restart(ctx context.Context, mode Mode) error {
 		daemon = "containerd-unionkit"
 	}
 	for _, tool := range []string{daemon, "ctr", "containerd-shim-runc-v2"} {
-		if err := n.install(ctx, tool, n.CRI && tool == daemon); err != nil {
+		if err := n.install(ctx, tool); err != nil {
 			return err
 		}
 	}
@@ -135,7 +132,7 @@ func (n *Node) Restart(ctx context.Context, mode Mode) error {
 
 // StartProxy starts the proxy plugin, as Start does, after KillProxy.
 func (n *Node) StartProxy(ctx context.Context) error {
-	if err := n.install(ctx, "unionkit-proxy", false); err != nil {
+	if err := n.install(ctx, "unionkit-proxy"); err != nil {
 		return err
 	}
 	socket := n.path("proxy.sock")
@@ -213,8 +210,8 @@ func (n *Node) SnapshotsDir() string {
 }
 
 // install links to one of the tools in go.mod.
-func (n *Node) install(ctx context.Context, tool string, withCRI bool) error {
-	program, err := build(ctx, tool, withCRI)
+func (n *Node) install(ctx context.Context, tool string) error {
+	program, err := build(ctx, tool)
 	if err != nil {
 		return err
 	}
@@ -229,25 +226,21 @@ func (n *Node) install(ctx context.Context, tool string, withCRI bool) error {
 var built sync.Map
 
 // build returns the path of a tool, which Go builds once and caches.
-func build(ctx context.Context, tool string, withCRI bool) (string, error) {
-	tags := buildTags
-	if !withCRI {
-		tags += ",no_cri"
-	}
-	if program, known := built.Load(tool + tags); known {
+func build(ctx context.Context, tool string) (string, error) {
+	if program, known := built.Load(tool); known {
 		return program.(string), nil
 	}
 	// The first answer after a build may name a temporary file that is gone already.
 	for range 2 {
 		cmd := exec.CommandContext(ctx, "go", "tool", "-n", tool)
-		cmd.Env = append(os.Environ(), "GOFLAGS=-buildvcs=false -tags="+tags)
+		cmd.Env = append(os.Environ(), "GOFLAGS=-buildvcs=false")
 		out, err := Output(cmd)
 		if err != nil {
 			return "", err
 		}
 		program := strings.TrimSpace(string(out))
 		if _, err := os.Stat(program); err == nil {
-			built.Store(tool+tags, program)
+			built.Store(tool, program)
 			return program, nil
 		}
 	}
