@@ -41,7 +41,8 @@ func (s *Store) Files(ctx context.Context, id string) (Files, error) {
 		defer recipe.Close()
 		return whiteout.Reassemble(ctx, w, l.Diff, recipe)
 	})
-	return tarFiles{tar.NewReader(bufio.NewReader(layer)), layer}, nil
+	// A buffer as large as Reassemble's writes lets it read files while tar-split works.
+	return tarFiles{tar.NewReader(bufio.NewReaderSize(layer, 1<<20)), layer}, nil
 }
 
 type tarFiles struct {
