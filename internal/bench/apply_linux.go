@@ -20,7 +20,8 @@ import (
 type unpacker func(dir string, layer *os.File, lowers []string) error
 
 func applyOurs(dir string, layer *os.File, lowers []string) error {
-	_, err := whiteout.Apply(ctx, dir, layer, whiteout.ApplyOptions{Format: whiteout.Overlay, Lowers: lowers, Base: len(lowers) == 0})
+	opts := whiteout.ApplyOptions{Format: whiteout.Overlay, Lowers: lowers, Base: len(lowers) == 0, NoSync: true} // as the peers
+	_, err := whiteout.Apply(ctx, dir, layer, opts)
 	return err
 }
 

@@ -3,6 +3,8 @@ package main
 import (
 	"bytes"
 	"errors"
+	"fmt"
+	"io"
 	"os"
 
 	"github.com/unionkit/unionkit/whiteout"
@@ -44,7 +46,8 @@ func (b *bench) recipe() error {
 
 func (b *bench) reassemble(l layer) error {
 	name, dir := "reassemble "+l.name, b.dir+"/unpacked"
-	if !b.wants(name) {
+	verifyName := "verify " + l.name
+	if !b.wants(name, verifyName) {
 		return nil
 	}
 	defer os.RemoveAll(dir)
@@ -59,5 +62,23 @@ func (b *bench) reassemble(l layer) error {
 		_, err := whiteout.Diff(ctx, out, dir, whiteout.DiffOptions{Format: whiteout.Overlay})
 		return err
 	})
-	return b.contest(name, 2, reassemble, b.committer("our Diff", dir, "tar"), bare)
+	if err := b.contest(name, 2, reassemble, b.committer("our Diff", dir, "tar"), bare); err != nil {
+		return err
+	}
+	checking := func(name string, check func() ([]whiteout.Damage, error)) contender {
+		return contender{name, func(t *trial) error {
+			return t.time(func() error {
+				damage, err := check()
+				t.result = fmt.Sprint(damage)
+				return err
+			})
+		}}
+	}
+	return b.contest(verifyName, 2,
+		checking("unionkit", func() ([]whiteout.Damage, error) {
+			return whiteout.Verify(ctx, dir, bytes.NewReader(recipe.Bytes()), whiteout.ApplyOptions{})
+		}),
+		checking("our Reassemble, to nowhere", func() ([]whiteout.Damage, error) {
+			return nil, whiteout.Reassemble(ctx, io.Discard, dir, bytes.NewReader(recipe.Bytes()))
+		}))
 }

@@ -1,6 +1,6 @@
 // Bench runs unionkit and its peers interleaved in one process, checks that they
 // produce the same result, and prints medians and ratios. It needs root, GNU tar,
-// igzip, pigz, zstd and mkfs.ext4. Unless -small is given, making the layers needs
+// igzip, pigz, zstd, mkfs.ext4 and mkfs.xfs. Unless -small is given, making the layers needs
 // debootstrap and Debian's libllvm14 and libllvm15.
 package main
 
@@ -41,7 +41,7 @@ func main() {
 	flag.StringVar(&c.debian, "debian", "", "a debootstrap root to use instead of making one")
 	flag.StringVar(&c.cache, "cache", "", "keep the layers in this `directory` for later runs")
 	only := flag.String("only", "", "run the benchmarks whose names match this `regexp`")
-	filesystems := flag.String("fs", "", "run everything on these filesystems (tmpfs,ext4), and not each benchmark on its usual one")
+	filesystems := flag.String("fs", "", "run everything on these filesystems (tmpfs,ext4,xfs), and not each benchmark on its usual one")
 	profile := flag.String("cpuprofile", "", "write a profile to this `file`; read it with pprof -tagfocus=contender=unionkit")
 	flag.Parse()
 	c.filesystems = strings.FieldsFunc(*filesystems, func(r rune) bool { return r == ',' })
@@ -103,7 +103,7 @@ func run(c *config) error {
 		printHeading()
 		filesystems := c.filesystems
 		if len(filesystems) == 0 {
-			filesystems = []string{"tmpfs", "ext4"}
+			filesystems = []string{"tmpfs", "ext4", "xfs"}
 		}
 		for _, fsType := range filesystems {
 			err := onFilesystem(fsType, scratch+"/fs", func(dir string) error {
@@ -121,11 +121,12 @@ func run(c *config) error {
 func (b *bench) all() error {
 	// The groups by their usual filesystem.
 	tmpfs := []func() error{b.pull, b.deepPull, b.inflate, b.commit, b.export, b.recipe, b.oneCore, b.scale, b.peakMemory}
-	ext4 := []func() error{b.durablePull, b.apply, b.diff, b.scan, b.deferredPut, b.lookup, b.stress}
+	ext4 := []func() error{b.apply, b.diff, b.scan, b.deferredPut, b.lookup, b.stress}
+	disks := []func() error{b.durablePull, b.besideNeighbour, b.deepPull, b.merge}
 	both := []func() error{b.remove, b.usage, b.oneMount}
-	groups := slices.Concat(tmpfs, ext4, both)
-	if len(b.filesystems) == 0 {
-		groups = slices.Concat(map[string][]func() error{"tmpfs": tmpfs, "ext4": ext4}[b.fsType], both)
+	groups := map[string][]func() error{"tmpfs": slices.Concat(tmpfs, both), "ext4": slices.Concat(disks, ext4, both), "xfs": disks}[b.fsType]
+	if len(b.filesystems) > 0 {
+		groups = slices.Concat(tmpfs, ext4, both, []func() error{b.durablePull, b.besideNeighbour, b.merge})
 	}
 	for _, group := range groups {
 		if err := group(); err != nil {
@@ -135,8 +136,8 @@ func (b *bench) all() error {
 	return nil
 }
 
-// onFilesystem runs work on a fresh filesystem, which for ext4 has a journal and
-// lies on a loop device.
+// onFilesystem runs work on a fresh filesystem, which lies on a loop device unless it
+// is a tmpfs.
 func onFilesystem(fsType, dir string, work func(dir string) error) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
@@ -145,10 +146,11 @@ func onFilesystem(fsType, dir string, work func(dir string) error) error {
 	image := dir + ".img"
 	switch fsType {
 	case "tmpfs":
-		err = unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755")
-	case "ext4":
+		err = unix.Mount("tmpfs", dir, "tmpfs", 0, "mode=755,size=4g")
+	case "ext4", "xfs":
 		defer os.Remove(image)
-		err = command("mkfs.ext4", "-q", "-E", "lazy_itable_init=0,lazy_journal_init=0", image, "4G")
+		flags := map[string]string{"ext4": "-E lazy_itable_init=0,lazy_journal_init=0"}[fsType]
+		err = shell(`truncate -s 4G "$1" && "mkfs.$2" -q $3 "$1"`, image, fsType, flags)
 		if err == nil {
 			err = command("mount", "-o", "loop", image, dir)
 		}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -101,22 +102,54 @@ func (b *bench) pull() error {
 	return nil
 }
 
-func (b *bench) durablePull() error {
-	if b.fsType == "tmpfs" { // which has nothing to sync
-		return nil
+// thenSync is how containerd makes a layer durable, if it is told to.
+func (b *bench) thenSync(unpack unpacker) unpacker {
+	return func(dir string, blob *os.File, lowers []string) error {
+		return errors.Join(unpack(dir, blob, lowers), b.sync())
 	}
+}
+
+func (b *bench) durablePull() error {
 	for _, l := range b.bySize() {
-		thenSync := func(dir string, blob *os.File, lowers []string) error {
-			return errors.Join(l.pullContainerd(withIgzip)(dir, blob, lowers), b.sync())
-		}
-		err := b.contest("pull with sync "+l.name, 1,
+		err := b.contest("durable pull "+l.name, 1,
 			b.unpacking("unionkit", l.file("gzip"), l.pullOurs(whiteout.ApplyOptions{})),
-			b.unpacking("containerd with igzip", l.file("gzip"), thenSync))
+			b.unpacking("containerd, not flushing", l.file("gzip"), l.pullContainerd(withIgzip)),
+			b.unpacking("containerd, then syncfs", l.file("gzip"), b.thenSync(l.pullContainerd(withIgzip))))
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// besideNeighbour pulls a small layer just after another program has written much.
+func (b *bench) besideNeighbour() error {
+	const name = "durable pull beside a neighbour"
+	if !b.wants(name) {
+		return nil
+	}
+	blobs, dirty := b.memory+"/small", 512<<20
+	if b.small {
+		dirty = 1 << 20
+	}
+	defer os.RemoveAll(blobs)
+	layers, err := deepImage(blobs, 1)
+	if err != nil {
+		return err
+	}
+	l, data := layers[0], bytes.Repeat([]byte{1}, dirty)
+	with := func(name string, unpack unpacker) contender {
+		return contender{name, func(t *trial) error {
+			neighbour := b.dir + "/neighbour"
+			if err := os.WriteFile(neighbour, data, 0o644); err != nil {
+				return err
+			}
+			return errors.Join(b.unpacking(name, l.file("gzip"), unpack).run(t), os.Remove(neighbour))
+		}}
+	}
+	return b.contest(name, 1,
+		with("unionkit", l.pullOurs(whiteout.ApplyOptions{})),
+		with("containerd, then syncfs", b.thenSync(l.pullContainerd(withoutIgzip))))
 }
 
 func (b *bench) inflate() error {
@@ -160,7 +193,10 @@ func inflateIgzip(out io.Writer, blob *os.File) error {
 
 // deepPull leaves igzip out: a process for each layer would only slow containerd down.
 func (b *bench) deepPull() error {
-	const name = "pull 120 layers "
+	name, peer, finish := "pull 120 layers ", "containerd", func(unpack unpacker) unpacker { return unpack }
+	if b.fsType != "tmpfs" {
+		name, peer, finish = "durable pull 120 layers ", "containerd, syncfs after each", b.thenSync
+	}
 	if !b.wants(name+"tar", name+"gzip") {
 		return nil
 	}
@@ -172,8 +208,8 @@ func (b *bench) deepPull() error {
 	}
 	for _, encoding := range []string{"tar", "gzip"} {
 		ours := func(l layer) unpacker { return l.pullOurs(whiteout.ApplyOptions{}) }
-		theirs := func(l layer) unpacker { return l.pullContainerd(inProcess(encoding)) }
-		err := b.contest(name+encoding, 5, b.stacking("unionkit", layers, encoding, ours), b.stacking("containerd", layers, encoding, theirs))
+		theirs := func(l layer) unpacker { return finish(l.pullContainerd(inProcess(encoding))) }
+		err := b.contest(name+encoding, 5, b.stacking("unionkit", layers, encoding, ours), b.stacking(peer, layers, encoding, theirs))
 		if err != nil {
 			return err
 		}
