@@ -1,6 +1,7 @@
 package whiteout_test
 
 import (
+	"bytes"
 	"encoding/json"
 	"maps"
 	"os"
@@ -12,12 +13,13 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
 // storedDir holds layer directories and tars as a release wrote them. They are a
 // promise: add to them, but never change them.
-const storedDir = "testdata/stored/v1/"
+const storedDir = "testdata/stored/"
 
 func readStored(t *testing.T, name string) (tree layertest.Tree) {
 	text, err := os.ReadFile(storedDir + name + ".json")
@@ -61,12 +63,12 @@ func restore(t *testing.T, dir string, tree layertest.Tree) {
 
 func TestStoredLayers(t *testing.T) {
 	eachFormat(t, layeredFormats, func(t *testing.T, s *stack) {
-		want := readStored(t, "merged")
+		want := readStored(t, "v1/merged")
 		fromTars := s.sibling(whiteout.Flat)
 		for _, name := range []string{"0", "1"} {
 			dir := s.newDir()
-			restore(t, dir, readStored(t, s.format.String()+"-"+name))
-			layer, err := os.ReadFile(storedDir + name + ".tar")
+			restore(t, dir, readStored(t, "v1/"+s.format.String()+"-"+name))
+			layer, err := os.ReadFile(storedDir + "v1/" + name + ".tar")
 			assert.NilError(t, err)
 			// With Lowers, the whiteout that hides nothing would be left out.
 			assert.DeepEqual(t, s.diff(dir, whiteout.DiffOptions{}), layer)
@@ -79,5 +81,22 @@ func TestStoredLayers(t *testing.T) {
 			delete(want["etc/note"].Xattrs, "user.overlay.note")
 		}
 		assert.DeepEqual(t, s.tree(), want)
+	})
+}
+
+// Version 2 has the same layers with records, so that no call is told their format.
+func TestStoredRecords(t *testing.T) {
+	eachFormat(t, layeredFormats, func(t *testing.T, s *stack) {
+		for _, name := range []string{"0", "1", "upper"} {
+			s.lowers = append([]string{s.newDir()}, s.lowers...)
+			restore(t, s.lowers[0], readStored(t, "v2/"+s.format.String()+"-"+name))
+		}
+		upper := must(record.ReadPath(s.lowers[0]))
+		assert.Assert(t, upper.OnLowers && upper.Begun.Year() == 2026, upper)
+		var exported bytes.Buffer
+		must(whiteout.Export(t.Context(), &exported, s.lowers, whiteout.DiffOptions{}))
+		flat := s.sibling(whiteout.Flat)
+		must(flat.apply(exported.Bytes()))
+		assertEqualTrees(t, flat.tree(), readStored(t, "v1/merged"))
 	})
 }

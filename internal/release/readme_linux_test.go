@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
@@ -21,30 +22,18 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func runAndCommit(ctx context.Context, dir string, layers []io.Reader, run func(root string) error, out io.Writer) error {
-	features, err := overlay.Probe(ctx, dir)
-	if err != nil {
-		return err
-	}
-	name, stack, err := features.Recommend() // what works for this user, kernel and filesystem
-	if err != nil {
-		return err
-	}
-	format, err := whiteout.ParseFormat(name)
-	if err != nil {
-		return err
-	}
+func runAndCommit(ctx context.Context, dir string, layers []io.Reader, stack overlay.Stack, run func(root string) error, out io.Writer) error {
+	opts := whiteout.ApplyOptions{Format: whiteout.OverlayUser, Base: true}
 	for i, layer := range layers {
 		unpacked := fmt.Sprint(dir, "/", i)
-		opts := whiteout.ApplyOptions{Format: format, Lowers: stack.Lowers, Base: i == 0}
 		if _, err := whiteout.Apply(ctx, unpacked, layer, opts); err != nil {
 			return err
 		}
-		stack.Lowers = append([]string{unpacked}, stack.Lowers...) // topmost first
+		opts = whiteout.ApplyOptions{Lowers: append([]string{unpacked}, opts.Lowers...)} // topmost first
 	}
 	root := dir + "/root"
-	stack.Upper, stack.Work = dir+"/upper", dir+"/work"
-	if err := errors.Join(os.Mkdir(stack.Upper, 0o755), os.Mkdir(stack.Work, 0o700), os.Mkdir(root, 0o755)); err != nil {
+	stack.Lowers, stack.Upper, stack.Work = opts.Lowers, dir+"/upper", dir+"/work"
+	if err := errors.Join(whiteout.NewUpper(ctx, stack.Upper, opts), os.Mkdir(stack.Work, 0o700), os.Mkdir(root, 0o700)); err != nil {
 		return err
 	}
 	if err := stack.Mount(ctx, root); err != nil {
@@ -53,7 +42,7 @@ func runAndCommit(ctx context.Context, dir string, layers []io.Reader, run func(
 	if err := errors.Join(run(root), unionmount.Unmount(ctx, root, unionmount.UnmountOptions{})); err != nil {
 		return err
 	}
-	_, err = whiteout.Diff(ctx, out, stack.Upper, whiteout.DiffOptions{Format: format, Lowers: stack.Lowers, FUSE: stack.FUSEProgram != ""})
+	_, err := whiteout.Diff(ctx, out, stack.Upper, whiteout.DiffOptions{})
 	return err
 }
 
@@ -67,22 +56,38 @@ func TestREADMEShowsThisCode(t *testing.T) {
 	assert.Assert(t, strings.HasPrefix(code, "func runAndCommit(") && strings.Contains(string(source), code), code)
 }
 
-func TestREADMECodeWorksAsRoot(t *testing.T) {
-	testenv.NeedRoot(t)
-	runREADMECode(t)
-}
-
-func TestREADMECodeWorksInAUserNamespace(t *testing.T) {
-	testenv.NeedKernel(t, testenv.UserXattr)
-	if testenv.InUserNS(t) {
-		runREADMECode(t)
+func TestREADMECodeWorks(t *testing.T) {
+	for _, user := range []string{"root", "rootless"} {
+		for _, program := range []string{"kernel", "fuse-overlayfs"} {
+			t.Run(user+" "+program, func(t *testing.T) {
+				testenv.NeedKernel(t, testenv.UserXattr)
+				if user == "root" {
+					testenv.NeedRoot(t)
+				} else if !testenv.InUserNS(t) {
+					return
+				}
+				var stack overlay.Stack
+				if program != "kernel" {
+					testenv.NeedFUSE(t)
+					stack.FUSEProgram = testenv.NeedProgram(t, program)
+				}
+				runREADMECode(t, stack)
+			})
+		}
 	}
 }
 
-func runREADMECode(t *testing.T) {
-	layers := []io.Reader{bytes.NewReader(layertest.Tar(t, "old", "kept")), bytes.NewReader(layertest.Tar(t, "etc/"))}
-	rename := func(root string) error { return os.Rename(root+"/old", root+"/etc/new") }
+func runREADMECode(t *testing.T, stack overlay.Stack) {
+	defer unix.Umask(unix.Umask(0o077))
+	layers := []io.Reader{
+		bytes.NewReader(layertest.Tar(t, "old", "kept", "key", "secrets/key", "cache/old")),
+		bytes.NewReader(layertest.Tar(t, ".wh.key", "etc/", "secrets/.wh..wh..opq")),
+	}
+	run := func(root string) error {
+		assert.Equal(t, layertest.Snapshot(t, root).String(), "cache/, cache/old, etc/, kept, old, secrets/")
+		return errors.Join(os.Rename(root+"/old", root+"/etc/new"), os.RemoveAll(root+"/cache"), os.Mkdir(root+"/cache", 0o755))
+	}
 	var out bytes.Buffer
-	assert.NilError(t, runAndCommit(t.Context(), testenv.TempDir(t), layers, rename, &out))
-	assert.DeepEqual(t, layertest.Names(t, out.Bytes()), []string{".wh.old", "etc/", "etc/new"})
+	assert.NilError(t, runAndCommit(t.Context(), testenv.TempDir(t), layers, stack, run, &out))
+	assert.DeepEqual(t, layertest.Names(t, out.Bytes()), []string{".wh.old", "cache/", "cache/.wh..wh..opq", "etc/", "etc/new"})
 }
