@@ -45,8 +45,9 @@ type ApplyOptions struct {
 	// Strict refuses the irregular layers that container runtimes tolerate. See
 	// ApplyResult.Irregularities.
 	Strict bool
-	// Filter, if set, is called for each entry on the goroutine of Apply. A hard
-	// link that it keeps needs its target kept too.
+	// Filter, if set, is called for each entry on the goroutine of Apply. What has gone
+	// by cannot be changed, so it is fs.ErrInvalid to keep a hard link and drop or rename
+	// its target, or to drop a directory after keeping entries in it.
 	Filter Filter
 
 	// AllowLoss names what may be lost, and reported, in place of ErrLoss. An
@@ -73,7 +74,7 @@ type ApplyOptions struct {
 	// once more at its end.
 	Progress func(Progress)
 
-	// Workers bounds the goroutines that create files. Each takes up to 2 MiB and 50
+	// Workers bounds the goroutines that create files. Each takes up to 2 MiB and 17
 	// descriptors. There are never more than GOMAXPROCS, and with zero at most 8.
 	Workers int
 

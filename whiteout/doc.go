@@ -1,6 +1,7 @@
 // Package whiteout translates between OCI layers and the directories that union
 // filesystems stack, and looks after those directories. Lowers is always topmost
-// first, and the caller gives the [Format], since nothing on disk tells it.
+// first. A directory's record tells its [Format] and id maps to every later call, so
+// only an image's first layer, and directories that others wrote, need them given.
 //
 // A stack of layers shows the same tree in every format:
 //
@@ -12,10 +13,10 @@
 //   - What a layer holds is stored, or is an error, or is a reported [Loss].
 //   - What container runtimes tolerate, such as ".." above the root or entries
 //     after the end marker, is a reported [Irregularity] unless Strict is set.
-//   - A directory appears whole or not at all; across a power loss, only with Sync.
+//   - A directory appears whole or not at all, also across a power loss.
 //
 // All functions are safe for concurrent use on different directories, which may
 // share lowers. Apply does not guard against other processes that write to them.
 // Translating single entries works everywhere. The rest needs Linux with /proc,
-// and elsewhere returns [errors.ErrUnsupported]. The manual starts at docs/driver.md.
+// and elsewhere returns [errors.ErrUnsupported]. The manual starts at docs/guide.md.
 package whiteout

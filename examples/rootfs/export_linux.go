@@ -10,7 +10,7 @@ import (
 	"github.com/unionkit/unionkit/whiteout"
 )
 
-// export writes the image's tree as one tar. It needs no mount and no namespace.
+// export writes the image's tree as one tar. It mounts nothing.
 func export(ctx context.Context, opts options) (err error) {
 	j := job{options: opts, progress: os.Stderr} // the tar may go to /dev/stdout
 	j.dir, err = os.MkdirTemp("", "rootfs-")

@@ -5,7 +5,17 @@
 //	rootfs [-image PATH] [-ref NAME] -export OUT.tar
 //
 // With no image it makes a demo image in memory. It needs no privilege, and
-// leaves nothing behind. It is no sandbox: run only images that you trust.
+// leaves nothing behind in $TMPDIR. An ordinary user loses the image's owners and
+// devices, and is told how many.
+//
+// PATH may be compressed with gzip, zstd or bzip2. NAME is a name, tag or digest, from
+// which docker.io/library/ and :latest may be left out. Artifacts, signatures and other
+// platforms are passed over. Every layer is checked against its digest.
+//
+// COMMAND has the image's environment, a pid namespace, /proc and a small /dev. That is
+// no security boundary: run only images that you trust. Standard output and the exit
+// status are the command's, except for 125 if rootfs fails, 126 if the command cannot run
+// and 127 if it is not found. -commit writes its changes even if it fails.
 package main
 
 import (

@@ -26,13 +26,13 @@ func main() {
 		os.Exit(runInit(os.Args[1], os.Args[2:]))
 	}
 	opts := parseFlags()
-	if opts.export != "" {
-		ctx := sandbox.Context()
-		sandbox.Exit(ctx, "rootfs", 0, sandbox.StatusFailure, export(ctx, opts))
-	}
 	status, err := 0, sandbox.Enter()
 	ctx := sandbox.Context()
-	if err == nil {
+	switch {
+	// An export needs the namespace only to read the files whose modes deny their owner.
+	case opts.export != "" && (err == nil || errors.Is(err, sandbox.ErrNoNamespace)):
+		err = export(ctx, opts)
+	case err == nil:
 		status, err = run(ctx, opts)
 	}
 	sandbox.Exit(ctx, "rootfs", status, sandbox.StatusFailure, err)
@@ -131,7 +131,7 @@ func (j job) scan(ctx context.Context, img *image) error {
 // returns those, topmost first. As in Docker, no layer changes the root directory itself.
 func (j job) unpack(ctx context.Context, img *image, opts whiteout.ApplyOptions) ([]string, error) {
 	start := time.Now()
-	opts.Base = true
+	opts.Base, opts.NoSync = true, true // nothing here outlives the program
 	var entries, size, irregularities int64
 	var losses int
 	apply := func(i int, l layer, r io.Reader) error {
@@ -172,8 +172,7 @@ func (j job) makeStack(ctx context.Context, img *image) (overlay.Stack, error) {
 		return stack, fmt.Errorf("%w: the image has %d, and overlay takes %d",
 			unionmount.ErrTooManyLayers, len(img.layers), overlay.MaxLowers)
 	}
-	// Nothing here outlives the program, so nothing needs to reach the disk.
-	opts := whiteout.ApplyOptions{Format: j.scratch.Format(), AllowLoss: whiteout.LossDevices, NoSync: true}
+	opts := whiteout.ApplyOptions{Format: j.scratch.Format(), AllowLoss: whiteout.LossDevices}
 	if opts.Format != whiteout.Overlay { // a user namespace has one id and no devices
 		opts.AllowLoss = anyLoss
 	}
@@ -184,8 +183,7 @@ func (j job) makeStack(ctx context.Context, img *image) (overlay.Stack, error) {
 	}
 	stack.Upper, stack.Work = filepath.Join(j.dir, "upper"), filepath.Join(j.dir, "work")
 	stack.Volatile = stack.FUSEProgram == "" && j.scratch.Features.Volatile == nil // nothing here outlives the program
-	opts.Lowers = stack.Lowers
-	if err := whiteout.NewUpper(ctx, stack.Upper, opts); err != nil {
+	if err := whiteout.NewUpper(ctx, stack.Upper, whiteout.ApplyOptions{Lowers: stack.Lowers, NoSync: true}); err != nil {
 		return stack, err
 	}
 	return stack, os.Mkdir(stack.Work, 0o700)
@@ -217,13 +215,7 @@ func (j job) use(ctx context.Context, stack overlay.Stack, img *image) (status i
 
 func (j job) commitChanges(ctx context.Context, stack overlay.Stack, out *output) error {
 	start := time.Now()
-	opts := whiteout.DiffOptions{
-		Format:      j.scratch.Format(),
-		FUSE:        stack.FUSEProgram != "",
-		Lowers:      stack.Lowers,
-		Compression: compressionFor(j.commit),
-		Digest:      true,
-	}
+	opts := whiteout.DiffOptions{Lowers: stack.Lowers, Compression: compressionFor(j.commit), Digest: true}
 	result, err := whiteout.Diff(ctx, out.file, stack.Upper, opts)
 	if err == nil {
 		err = out.keep()

@@ -18,7 +18,7 @@ import (
 
 // An exception is a way in which we differ from the runtimes on purpose. It is asked
 // only about a stack that cannot be cut down further, and checks both the stack's
-// shape and that our result is the one that the rule calls for. docs/driver.md has
+// shape and that our result is the one that the rule calls for. differences.md has
 // the reasons.
 type exception struct {
 	name    string
@@ -63,12 +63,10 @@ func (l lab) excuse(c comparison) string {
 // we do differ in that way.
 func TestExceptionsAreThoseOfTheGuide(t *testing.T) {
 	l := newLab(t)
-	guide, err := os.ReadFile("../../docs/driver.md")
+	table, err := os.ReadFile("differences.md")
 	assert.NilError(t, err)
-	_, section, _ := strings.Cut(string(guide), "## Where we differ from the runtimes\n")
-	section, _, _ = strings.Cut(section, "\n#")
 	var listed, want []string
-	for line := range strings.Lines(section) {
+	for line := range strings.Lines(string(table)) {
 		cells := strings.Split(strings.TrimPrefix(line, "| "), " | ")
 		if len(cells) < 3 || !strings.HasPrefix(cells[2], "`") {
 			continue

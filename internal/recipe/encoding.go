@@ -3,7 +3,7 @@
 //
 // A recipe knows nothing of the tar format. It lists the tar's bytes in order, each
 // run either in full or as a range of a file in the directory. So whatever Apply
-// skips, drops or overwrites is simply held in full. docs/recipes.md specifies the
+// skips, drops or overwrites is simply held in full. docs/formats.md specifies the
 // encoding.
 package recipe
 
