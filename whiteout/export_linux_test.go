@@ -282,10 +282,7 @@ func BenchmarkExport(b *testing.B) {
 		entries = append(entries, fmt.Sprintf("usr/share/%d/%d/%d size=%d", i/500, i/10, i, 100<<(i%8)))
 	}
 	s.push(strings.Join(entries, ","))
-	diff := func(ctx context.Context, w io.Writer, dirs []string, opts whiteout.DiffOptions) (whiteout.DiffResult, error) {
-		return whiteout.Diff(ctx, w, dirs[0], opts)
-	}
-	for name, write := range map[string]stackWriter{"Diff": diff, "Export": whiteout.Export} {
+	for name, write := range map[string]stackWriter{"Diff": diffOfFirst, "Export": whiteout.Export} {
 		b.Run(name, func(b *testing.B) {
 			var before, after unix.Rusage
 			assert.NilError(b, unix.Getrusage(unix.RUSAGE_SELF, &before))

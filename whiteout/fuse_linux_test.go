@@ -117,7 +117,7 @@ func roundTripFUSE(t *testing.T, r *rand.Rand, mode fuseMode) {
 		upper := live.newDir()
 		live.throughFUSE(upper, mode, func(target string) {
 			for range 15 {
-				changeAtRandom(t, r, target)
+				editor{t: t, random: r}.change(target)
 			}
 		})
 		layer := live.diff(upper, whiteout.DiffOptions{Lowers: live.lowers, FUSE: true})

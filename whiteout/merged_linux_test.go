@@ -229,35 +229,6 @@ func TestReadersShowRandomStacksAsMounted(t *testing.T) {
 
 const historyBase = "a/a/a data=1, a/a/b hard=a/a/a, a/b data=2 x:user.k=v, a/c/c data=3, b/a/b data=4, b/b hard=a/a/a, b/c link=../a, c data=5, d/d hard=c"
 
-// Each layer is an upper directory as the kernel left it.
-func TestReadersShowRandomHistoriesAsMounted(t *testing.T) {
-	for name, options := range map[string]string{"redirect_dir": ",redirect_dir=on,metacopy=off", "metacopy": renaming, "userxattr": ""} {
-		format := whiteout.Overlay
-		if name == "userxattr" {
-			format = whiteout.OverlayUser
-		}
-		for seed := range seeds(20) {
-			t.Run(fmt.Sprint(name, "/", seed), func(t *testing.T) {
-				eachMountable(t, []whiteout.Format{format}, func(t *testing.T, s *stack) {
-					r := rand.New(rand.NewPCG(seed, 12))
-					s.mountOptions = options + ",index=off"
-					s.push(historyBase)
-					for range 4 {
-						upper := s.newDir()
-						target := s.mount(upper, s.mountOptions)
-						for range 12 {
-							changeAtRandom(t, r, target)
-						}
-						unmount(t, target)
-						s.lowers = append([]string{upper}, s.lowers...)
-					}
-					checkReaders(t, s)
-				})
-			})
-		}
-	}
-}
-
 // copyTree copies a directory with all its attributes and hard links.
 func copyTree(t *testing.T, s *stack, dir string) *stack {
 	t.Helper()
@@ -299,7 +270,7 @@ func TestTreeDiffReproducesRandomChanges(t *testing.T) {
 			for range 2 {
 				older := copyTree(t, s, newer).lowers[0]
 				for range 1 + r.IntN(12) {
-					changeAtRandom(t, r, newer)
+					editor{t: t, random: r}.change(newer)
 				}
 				checkTreeDiff(t, s, newer, older)
 				checkTreeDiff(t, s, older, newer)

@@ -111,6 +111,16 @@ var allReaders = map[string]func(s *scene) (string, error){
 		}
 		return snapshotFS(s.t, fsys).String(), nil
 	},
+	"Merge": func(s *scene) (string, error) {
+		merged := s.newPath()
+		opts := whiteout.ConvertOptions{From: s.read.Format, Lowers: s.lowers[1:], SharedStore: true, Limits: s.read.Limits}
+		if err := whiteout.Merge(s.ctx, merged, s.lowers[:1], opts); err != nil {
+			return "", err
+		}
+		return s.unpacked(false, func(w io.Writer) (whiteout.DiffResult, error) {
+			return whiteout.Export(s.ctx, w, append([]string{merged}, s.lowers[1:]...), whiteout.DiffOptions{})
+		})
+	},
 	"Promote": func(s *scene) (string, error) {
 		if _, err := whiteout.Promote(s.ctx, s.lowers[1], s.lowers[:1], whiteout.PromoteOptions{Overwrite: true, Limits: s.read.Limits}); err != nil {
 			return "", err
@@ -290,7 +300,10 @@ var diskSituations = []situation{
 	{
 		name: "a file called .wh.x", format: whiteout.OverlayUser, setUp: func(s *scene) { s.start("x"); s.push(""); shell(s.t, s.lowers[0], ": >.wh.x") },
 		shows: ".wh.x, x", changes: "[{A .wh.x}]",
-		except: map[string]any{"Diff": whiteout.ErrUnrepresentable, "Squash": whiteout.ErrUnrepresentable, "Export": whiteout.ErrUnrepresentable},
+		except: map[string]any{
+			"Diff": whiteout.ErrUnrepresentable, "Squash": whiteout.ErrUnrepresentable,
+			"Export": whiteout.ErrUnrepresentable, "Merge": nil, // whose result is read as a tar
+		},
 	},
 	{
 		name: "more xattrs than Go's tar reader takes", format: whiteout.Overlay, setUp: func(s *scene) {

@@ -77,8 +77,7 @@ func (p *planner) settleCopiedUp(c *change) error {
 		return nil
 	case c.host != nil && len(c.conflicts) == 0:
 		return nil
-	case c.host == nil && (!p.namesChanged(c.parent) || p.stack.Record(c.shown.Identity.Layer).Shared):
-		// A merged layer no longer shows which files its lower sources made.
+	case c.host == nil && (!p.namesChanged(c.parent) || p.isInMergedLayer(c.shown)):
 		return nil
 	}
 	if p.born == nil {
@@ -89,6 +88,13 @@ func (p *planner) settleCopiedUp(c *change) error {
 	isNew, err := p.isMadeOrMoved(c.shown)
 	c.copiedUp = !isNew
 	return err
+}
+
+// isInMergedLayer reports whether the file's layer has lost track of which files its
+// lower sources made.
+func (p *planner) isInMergedLayer(file *view.File) bool {
+	r := p.stack.Record(file.Identity.Layer)
+	return r.Shared && !r.Mounted
 }
 
 // judge is for a copy-up of a file that the host has changed or deleted.

@@ -141,7 +141,7 @@ func (p *planner) add(c *change) error {
 }
 
 // compare sets whether a change is needed, and notes what it would destroy.
-func (p *planner) compare(c *change) (err error) {
+func (p *planner) compare(c *change) error {
 	switch {
 	case c.host == nil:
 		c.needed = true
@@ -153,15 +153,11 @@ func (p *planner) compare(c *change) (err error) {
 		}
 		return nil
 	}
-	same := c.shown != nil && p.stack.SameAttrs(c.shown, c.host)
-	onlyTimeMayDiffer := same && (c.shown.ModTime.Equal(c.host.ModTime) || p.hostChanged(c.host, c.moved))
-	if onlyTimeMayDiffer {
-		same, err = p.stack.SameContents(c.shown, c.host)
-		if err != nil {
-			return err
-		}
+	same, err := p.isSame(c)
+	if err != nil {
+		return err
 	}
-	c.needed = !onlyTimeMayDiffer || !same
+	c.needed = !same
 	c.hostState, err = stateOf(p.stack, c.path, c.host, func(path string, file *view.File) error {
 		if !c.needed {
 			return nil
@@ -173,6 +169,18 @@ func (p *planner) compare(c *change) (err error) {
 		return p.stack.Budget().AddBytes(file.Footprint())
 	})
 	return err
+}
+
+// isSame overlooks the time of a file to which the host has made the same change.
+func (p *planner) isSame(c *change) (bool, error) {
+	if c.shown == nil || !p.stack.SameAttrs(c.shown, c.host) {
+		return false, nil
+	}
+	bothChanged := !p.begun.IsZero() && p.hostChanged(c.host, c.moved)
+	if !bothChanged && !c.shown.ModTime.Equal(c.host.ModTime) {
+		return false, nil
+	}
+	return p.stack.SameContents(c.shown, c.host)
 }
 
 // keepLinks writes all the names of a file or none, since they must stay one inode.
