@@ -12,7 +12,7 @@ require (
 	github.com/containerd/plugin v1.1.0
 	github.com/opencontainers/go-digest v1.0.0
 	github.com/opencontainers/image-spec v1.1.1
-	github.com/unionkit/unionkit v0.0.0
+	github.com/unionkit/unionkit v0.0.0-00010101000000-000000000000
 	go.etcd.io/bbolt v1.5.0
 	golang.org/x/sync v0.23.0
 	golang.org/x/sys v0.48.0

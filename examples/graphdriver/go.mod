@@ -8,7 +8,7 @@ require (
 	github.com/docker/go-units v0.5.0
 	github.com/moby/go-archive v0.1.0
 	github.com/moby/sys/user v0.4.0
-	github.com/unionkit/unionkit v0.0.0
+	github.com/unionkit/unionkit v0.0.0-00010101000000-000000000000
 	gotest.tools/v3 v3.5.2
 )
 

@@ -5,7 +5,7 @@ go 1.26.0
 require (
 	github.com/docker/go-units v0.5.0
 	github.com/opencontainers/go-digest v1.0.0
-	github.com/unionkit/unionkit v0.0.0
+	github.com/unionkit/unionkit v0.0.0-00010101000000-000000000000
 	github.com/sirupsen/logrus v1.10.2
 	go.podman.io/storage v1.65.1
 	gotest.tools/v3 v3.5.2
