@@ -34,7 +34,7 @@ func makeDisk(ctx context.Context, image, busybox string, c config) error {
 	if err != nil {
 		return err
 	}
-	if err := buildTests(ctx, packages, root, c.race); err != nil {
+	if err := buildTests(ctx, packages, root, c); err != nil {
 		return err
 	}
 	if err := os.WriteFile(filepath.Join(root, "run-tests"), []byte(testScript(packages, c)), 0o644); err != nil {
@@ -50,12 +50,15 @@ func makeDisk(ctx context.Context, image, busybox string, c config) error {
 
 // buildTests puts each package's test binary under root. Packages keep the paths
 // that they have on the host, so that tests find each other's testdata.
-func buildTests(ctx context.Context, packages []testPackage, root string, race bool) error {
+func buildTests(ctx context.Context, packages []testPackage, root string, c config) error {
 	copied := make(map[string]bool)
 	for _, p := range packages {
 		build := goCommand(ctx, "test", p.name, "-c", "-vet=off", "-o", filepath.Join(root, p.dir, "package.test"))
-		if race {
-			build.Args = append(build.Args, "-race", "-ldflags=-linkmode=external -extldflags=-static")
+		if c.race {
+			build.Args = append(build.Args, "-race")
+		}
+		if c.race || c.cgo {
+			build.Args = append(build.Args, "-ldflags=-linkmode=external -extldflags=-static")
 			build.Env = append(build.Env, "CGO_ENABLED=1")
 		}
 		if _, err := output(build); err != nil {

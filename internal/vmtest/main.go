@@ -39,7 +39,8 @@ type config struct {
 	packages        []string
 	testFlags       []string
 	timeout         time.Duration
-	showLog, race   bool
+	showLog         bool
+	race, cgo       bool
 }
 
 var errTestsFailed = errors.New("tests failed")
@@ -51,6 +52,7 @@ func main() {
 	flag.DurationVar(&c.timeout, "timeout", 30*time.Minute, "stop the guest after this long")
 	flag.BoolVar(&c.showLog, "dmesg", false, "print the kernel log, as is done anyway after a crash")
 	flag.BoolVar(&c.race, "race", false, "use the race detector, which needs a C compiler and a static libc")
+	flag.BoolVar(&c.cgo, "cgo", false, "build with cgo, which needs the same")
 	flag.StringVar(&c.selinuxPolicy, "selinux", "", "enforce the SELinux policy in this CIL `file`, which needs secilc")
 	programs := flag.String("programs", "", "copy these `programs`, separated by commas, and their libraries into the guest")
 	only := flag.String("run", "", "run only the tests that match this `regexp`")
