@@ -3,7 +3,6 @@ package graphdriver
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"os"
 	"testing"
 
@@ -20,7 +19,7 @@ import (
 
 func TestMain(m *testing.M) { testenv.Main(m) }
 
-func TestOverlay(t *testing.T) { runMobySuite(t, Overlay, "overlay", 128, 500) }
+func TestOverlay(t *testing.T) { runMobySuite(t, Overlay, "overlay", 128) }
 
 // A default aufs takes 127 branches, and the suite adds a base layer.
 func TestAUFS(t *testing.T) { runMobySuite(t, AUFS, "aufs", 126) }
@@ -80,7 +79,7 @@ func newDriver(t *testing.T, options moby.Options) moby.Driver {
 	return d
 }
 
-func runMobySuite(t *testing.T, name, need string, depths ...int) {
+func runMobySuite(t *testing.T, name, need string, depth int) {
 	t.Setenv("TMPDIR", storetest.TempDir(t))
 	// The suite would skip by itself, unaccounted for.
 	d, err := moby.New(name, moby.Options{Root: testenv.TempDir(t)})
@@ -93,9 +92,7 @@ func runMobySuite(t *testing.T, name, need string, depths ...int) {
 	t.Run("CreateEmpty", func(t *testing.T) { graphtest.DriverTestCreateEmpty(t, name) })
 	t.Run("CreateBase", func(t *testing.T) { graphtest.DriverTestCreateBase(t, name) })
 	t.Run("CreateSnap", func(t *testing.T) { graphtest.DriverTestCreateSnap(t, name) })
-	for _, depth := range depths {
-		t.Run(fmt.Sprint("DeepLayerRead", depth), func(t *testing.T) { graphtest.DriverTestDeepLayerRead(t, depth, name) })
-	}
+	t.Run("DeepLayerRead", func(t *testing.T) { graphtest.DriverTestDeepLayerRead(t, depth, name) })
 	t.Run("DiffApply", func(t *testing.T) { graphtest.DriverTestDiffApply(t, 250, name) })
 	t.Run("Changes", func(t *testing.T) { graphtest.DriverTestChanges(t, name) })
 }

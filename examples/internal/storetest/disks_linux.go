@@ -42,25 +42,11 @@ func Released(t *testing.T) string {
 	return dir
 }
 
-// CutPower returns what a power cut would leave of dir, which is a testenv.LoopDir:
-// a copy of what has reached the device.
+// CutPower returns what a power cut would leave of a testenv.LoopDir, at the worst
+// moment: when the names of new files have reached the disk, and their data has not.
 func CutPower(t *testing.T, dir string) string {
-	// Flushing any new file commits the journal, but not the data of other files.
-	other, err := os.CreateTemp(filepath.Dir(dir), "other")
-	assert.NilError(t, err)
-	assert.NilError(t, errors.Join(other.Sync(), other.Close()))
-
-	after := testenv.TempDir(t)
-	run(t, "cp", "--sparse=always", dir+"/../../image", after+"/image")
-	assert.NilError(t, os.Mkdir(after+"/disk", 0o755))
-	var stat unix.Statfs_t
-	assert.NilError(t, unix.Statfs(dir, &stat))
-	options := "loop"
-	if stat.Type == unix.XFS_SUPER_MAGIC {
-		options += ",nouuid"
-	}
-	run(t, "mount", "-o", options, after+"/image", after+"/disk")
-	return filepath.Join(after, "disk", filepath.Base(dir))
+	testenv.CommitJournal(t, dir)
+	return testenv.CopyDisk(t, dir)()
 }
 
 // Fill takes all the space of a filesystem with files in dir.
