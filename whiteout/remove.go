@@ -37,9 +37,6 @@ type UsageResult struct {
 // Usage measures a directory of any format and depth, as du does. A file with
 // several names counts once, and no symlink is followed, not even dir itself.
 // Mounts within dir are left out, and so are files that vanish during the call.
-//
-// If the caller owns a directory that it may not read, Usage temporarily adds
-// owner permission and then restores the mode.
 func Usage(ctx context.Context, dir string) (UsageResult, error) {
 	result, err := usage(ctx, dir)
 	return result, pkgerrors.Wrapf(err, "measure %s", dir)

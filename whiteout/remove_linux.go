@@ -7,6 +7,7 @@ import (
 
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/unpack"
+	"github.com/unionkit/unionkit/internal/view"
 )
 
 func removeLayer(ctx context.Context, dir string) error { return unpack.Remove(ctx, dir) }
@@ -23,5 +24,5 @@ func usage(ctx context.Context, dir string) (UsageResult, error) {
 	}
 	defer unix.Close(fd)
 	bytes, inodes, err := dirfd.Usage(ctx, fd)
-	return UsageResult{Bytes: bytes, Inodes: inodes}, err
+	return UsageResult{Bytes: bytes, Inodes: inodes}, view.WithRemedy(err)
 }

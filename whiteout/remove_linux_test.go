@@ -243,9 +243,8 @@ func TestUsageAndRemoveOfModeZero(t *testing.T) {
 	for _, path := range paths {
 		assert.NilError(t, os.Chmod(path, 0))
 	}
-	assert.Equal(t, must(whiteout.Usage(t.Context(), dir)).Inodes, int64(4))
-	_, err := whiteout.Usage(endingAfterChecks(t, 7), dir)
-	assert.ErrorIs(t, err, context.Canceled)
+	_, err := whiteout.Usage(t.Context(), dir)
+	assert.ErrorIs(t, err, fs.ErrPermission)
 	for i := range paths {
 		path := paths[len(paths)-1-i]
 		assert.Equal(t, must(os.Stat(path)).Mode().Perm(), fs.FileMode(0), path)

@@ -61,9 +61,9 @@ func Clear(ctx context.Context, root, dir int) error {
 func removeInPasses(ctx context.Context, dir int, name string, unlock bool) error {
 	for pass := range maxPasses {
 		r := remover{unlock: unlock}
-		w := walk{op: "remove", visitor: &r, frugal: pass > 0 || unlock}
+		w := walk{op: "remove", visitor: &r, fewDescriptors: pass > 0 || unlock}
 		err := w.run(ctx, dir, name)
-		if !w.frugal && isOutOfDescriptors(err) {
+		if !w.fewDescriptors && isOutOfDescriptors(err) {
 			continue
 		}
 		if err != nil || !r.foundAny.Load() {
@@ -109,22 +109,12 @@ func (r *remover) enter(dir int, name string) (*level, error) {
 	return sub, err
 }
 
-func (r *remover) leave(dir int, sub *level, failed bool) error {
-	if failed {
-		return sub.restoreMode()
-	}
+func (r *remover) leave(dir int, sub *level) error {
 	err := unlinkat(dir, sub.name, unix.AT_REMOVEDIR)
 	if errors.Is(err, unix.ENOTEMPTY) || errors.Is(err, unix.EEXIST) || errors.Is(err, unix.ENOENT) {
 		return nil // the next pass will see
 	}
 	return err
-}
-
-func (l *level) restoreMode() error {
-	if !l.modeChanged {
-		return nil
-	}
-	return Inode{FD: l.fd}.Chmod(l.mode)
 }
 
 // unlink removes name unless it is a directory.

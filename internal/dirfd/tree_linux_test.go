@@ -175,15 +175,19 @@ func TestAnyDepthAndModeWithFewDescriptors(t *testing.T) {
 		t.Run(fmt.Sprintf("%04o", mode), func(t *testing.T) {
 			dir := testenv.TempDir(t)
 			depth := 2 * openLevels
-			if mode == 0 && !testing.Short() {
+			if (mode == 0 || mode == 0o555) && !testing.Short() {
 				depth = 1200 // longer than PATH_MAX
 			}
 			want := makeComb(t, dir+"/tree", depth, mode)
 			root := open(t, dir)
 			leaveDescriptors(t, 4)
 			_, inodes, err := Usage(t.Context(), root)
-			assert.NilError(t, err)
-			assert.Equal(t, inodes, want+1)
+			if mode&0o500 == 0o500 {
+				assert.NilError(t, err)
+				assert.Equal(t, inodes, want+1)
+			} else {
+				assert.ErrorIs(t, err, unix.EACCES)
+			}
 			st, err := Inode{root, "tree"}.Stat()
 			assert.NilError(t, err)
 			assert.Equal(t, st.Mode&0o7777, mode)
@@ -225,9 +229,9 @@ func TestWideTree(t *testing.T) {
 func TestClimbingNoticesAMovedDirectory(t *testing.T) {
 	dir := testenv.TempDir(t)
 	touch(t, dir+"/a/b/file")
-	a, _, err := openLevel(open(t, dir), "a", readAccess)
+	a, _, err := openLevel(open(t, dir), "a", 0)
 	assert.NilError(t, err)
-	b, _, err := openLevel(a.fd, "b", readAccess)
+	b, _, err := openLevel(a.fd, "b", 0)
 	assert.NilError(t, err)
 	defer b.close()
 	a.close()

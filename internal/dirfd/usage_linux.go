@@ -1,7 +1,6 @@
 package dirfd
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -12,9 +11,8 @@ import (
 
 // Usage returns the bytes allocated to an open directory and all that is below
 // it, and the number of inodes. A file with several names counts once. Other
-// mounts, and files that vanish meanwhile, are left out. Where the caller owns a
-// directory that it may not read, Usage adds the permission and then restores the
-// mode. The descriptor can be an O_PATH one, and of a file of any type.
+// mounts, and files that vanish meanwhile, are left out. The descriptor can be an
+// O_PATH one, and of a file of any type.
 func Usage(ctx context.Context, dir int) (bytes, inodes int64, err error) {
 	st, err := Inode{FD: dir}.Stat()
 	if err != nil {
@@ -56,24 +54,20 @@ func countTree(ctx context.Context, dir int) (*counter, error) {
 	return c, err
 }
 
-func count(ctx context.Context, mount Mount, dir int, frugal bool) (*counter, error) {
-	top, st, err := openPinned(dir, readAccess)
+func count(ctx context.Context, mount Mount, dir int, fewDescriptors bool) (*counter, error) {
+	top, st, err := openPinned(dir, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer top.close()
 	c := &counter{mount: mount, unseenNames: map[ID]int64{}}
 	c.add(&st)
-	w := walk{op: "measure", visitor: c, frugal: frugal}
-	err = w.run(ctx, top.fd, "")
-	return c, cmp.Or(err, top.restoreMode())
+	w := walk{op: "measure", visitor: c, fewDescriptors: fewDescriptors}
+	return c, w.run(ctx, top.fd, "")
 }
 
 // blockSize is the unit of st_blocks on every filesystem.
 const blockSize = 512
-
-// readAccess lets the owner list a directory and look at its entries.
-const readAccess = unix.S_IRUSR | unix.S_IXUSR
 
 // counter is the visitor that adds up.
 type counter struct {
@@ -119,7 +113,7 @@ func (c *counter) file(dir int, name string) (isDir bool, err error) {
 }
 
 func (c *counter) enter(dir int, name string) (*level, error) {
-	sub, st, err := openLevel(dir, name, readAccess)
+	sub, st, err := openLevel(dir, name, 0)
 	if errors.Is(err, ErrOtherMount) {
 		return nil, nil
 	}
@@ -129,4 +123,4 @@ func (c *counter) enter(dir int, name string) (*level, error) {
 	return sub, err
 }
 
-func (c *counter) leave(_ int, sub *level, _ bool) error { return sub.restoreMode() }
+func (c *counter) leave(int, *level) error { return nil }

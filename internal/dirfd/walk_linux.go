@@ -44,9 +44,8 @@ type visitor interface {
 	file(dir int, name string) (isDir bool, err error)
 	// enter opens a subdirectory, or returns nil to skip it.
 	enter(dir int, name string) (*level, error)
-	// leave is called after the entries of sub, a subdirectory of dir. It is also
-	// called when the walk has failed.
-	leave(dir int, sub *level, failed bool) error
+	// leave is called after the entries of sub, a subdirectory of dir.
+	leave(dir int, sub *level) error
 }
 
 // level is a directory that a walker is in.
@@ -55,10 +54,6 @@ type level struct {
 	name   string
 	fd     int // -1 while closed
 	id     ID
-	// mode is what the directory had before the walk gave its owner access, if
-	// modeChanged.
-	mode        uint32
-	modeChanged bool
 
 	files, subdirs []Entry // listed and not yet visited
 	listed         bool    // to the end
@@ -89,8 +84,8 @@ func (l *level) pathError(op, name string, err error) error {
 type walk struct {
 	op      string
 	visitor visitor
-	// frugal asks for one walker with the fewest descriptors.
-	frugal bool
+	// fewDescriptors asks for one walker with the fewest descriptors.
+	fewDescriptors bool
 
 	ctx     context.Context
 	idle    atomic.Int32 // how many more walkers may start
@@ -108,7 +103,7 @@ func (w *walk) run(ctx context.Context, dir int, name string) error {
 		return err
 	}
 	w.ctx = ctx
-	if !w.frugal {
+	if !w.fewDescriptors {
 		w.idle.Store(int32(min(runtime.GOMAXPROCS(0), maxWalkers) - 1))
 	}
 	w.work(top)
@@ -125,10 +120,6 @@ func (w *walk) work(top *level) {
 	defer w.idle.Add(1)
 	k := walker{walk: w, stack: []*level{top}}
 	w.fail(PanicAsError(k.run))
-	// After a failure the visitor may still have modes to restore.
-	for len(k.stack) > 1 && k.ascend(true) == nil {
-		continue
-	}
 	for _, l := range k.stack[1:] {
 		l.close()
 	}
@@ -169,7 +160,7 @@ func (k *walker) run() error {
 		case len(current.subdirs) > 0:
 			err = k.descend(current)
 		case depth > 0:
-			err = k.ascend(false)
+			err = k.ascend()
 		default:
 			return nil
 		}
@@ -181,7 +172,7 @@ func (k *walker) run() error {
 }
 
 func (k *walker) staysOpen(depth int) bool {
-	return depth == 0 || !k.frugal && depth < openLevels
+	return depth == 0 || !k.fewDescriptors && depth < openLevels
 }
 
 func (k *walker) list(l *level) error {
@@ -247,7 +238,7 @@ func (k *walker) descend(l *level) error {
 	return nil
 }
 
-func (k *walker) ascend(failed bool) error {
+func (k *walker) ascend() error {
 	sub := k.stack[len(k.stack)-1]
 	parent := sub.parent
 	var err error
@@ -255,7 +246,7 @@ func (k *walker) ascend(failed bool) error {
 		err = parent.reopenFrom(sub)
 	}
 	if err == nil {
-		err = k.visitor.leave(parent.fd, sub, failed)
+		err = k.visitor.leave(parent.fd, sub)
 		sub.close()
 		k.stack = k.stack[:len(k.stack)-1]
 	}
@@ -286,13 +277,12 @@ func (l *level) reopenFrom(sub *level) error {
 func (k *walker) share() {
 	current := k.stack[len(k.stack)-1]
 	for _, l := range k.stack[:min(len(k.stack)-1, openLevels)] {
-		// A changed mode is restored on leaving, which would lock the other walker out.
-		if l.fd >= 0 && !l.modeChanged && len(l.subdirs) > 0 {
+		if l.fd >= 0 && len(l.subdirs) > 0 {
 			k.handOver(l)
 			return
 		}
 	}
-	if !current.modeChanged && (len(current.subdirs) > 1 || len(current.files) >= 2*worthSharing) {
+	if len(current.subdirs) > 1 || len(current.files) >= 2*worthSharing {
 		k.handOver(current)
 	}
 }

@@ -87,7 +87,7 @@ func (o *openDirs) open(n *tree.Node) (*openDir, error) {
 	o.closeFrom(n.Depth() + 1)
 	slices.Reverse(missing)
 	for len(missing) > keptOpen {
-		levels := o.leap(missing[:len(missing)-keptOpen])
+		levels := o.openMany(missing[:len(missing)-keptOpen])
 		if levels == 0 {
 			break
 		}
@@ -103,11 +103,11 @@ func (o *openDirs) open(n *tree.Node) (*openDir, error) {
 	return o.last(), nil
 }
 
-// leap goes down as many of the nodes as it can in one call, and returns their
+// openMany goes down as many of the nodes as it can in one call, and returns their
 // number. Without it, entries that alternate between two deep directories would
 // take a call for each level. It needs openat2, which alone can refuse a symlink in
 // the middle of a path.
-func (o *openDirs) leap(nodes []*tree.Node) int {
+func (o *openDirs) openMany(nodes []*tree.Node) int {
 	var path strings.Builder
 	count := 0
 	for count < len(nodes) && path.Len()+len(nodes[count].Name())+1 < unix.PathMax {

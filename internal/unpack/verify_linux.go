@@ -84,11 +84,11 @@ func Verify(ctx context.Context, dir string, opts Options, read func(layer.Sink)
 	v.stateOf(v.tree.Root()).before = new(layer.Attrs)
 
 	v.wrongData, err = read(layer.SinkFunc(v.add))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		err = v.finish()
 	}
-	if err := v.finish(); err != nil {
-		return nil, err
+	if err != nil {
+		return nil, view.WithRemedy(err)
 	}
 	return v.damage.sorted(), nil
 }

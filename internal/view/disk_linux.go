@@ -42,7 +42,7 @@ func (v *View) errorAt(l location, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("in %s: %w", v.layers[l.dir.layer].path, layer.EntryError(l.path(), withRemedy(asChanged(err))))
+	return fmt.Errorf("in %s: %w", v.layers[l.dir.layer].path, layer.EntryError(l.path(), WithRemedy(asChanged(err))))
 }
 
 // signsOfChange are the errors of a name that is gone, or has become a symlink, a file,
@@ -61,8 +61,8 @@ func asChanged(err error) error {
 	return err
 }
 
-// withRemedy tells an ordinary user how to read a file whose mode denies it.
-func withRemedy(err error) error {
+// WithRemedy tells an ordinary user how to read a file whose mode denies it.
+func WithRemedy(err error) error {
 	if !errors.Is(err, unix.EACCES) || errors.Is(err, errNeedsNamespace) || os.Geteuid() == 0 {
 		return err
 	}

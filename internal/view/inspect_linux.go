@@ -161,7 +161,7 @@ func readXattrs(inode dirfd.Inode, limit int64) ([]layer.Xattr, error) {
 		value, err := inode.Xattr(name)
 		switch {
 		case err == nil || errors.Is(err, unix.EACCES):
-			xattrs = append(xattrs, layer.Xattr{Name: name, Value: value, Err: withRemedy(err)})
+			xattrs = append(xattrs, layer.Xattr{Name: name, Value: value, Err: WithRemedy(err)})
 		case !errors.Is(err, unix.ENODATA):
 			return nil, err
 		}

@@ -204,7 +204,7 @@ func (v *View) readRecord(l *stackLayer) (record.Record, error) {
 	if errors.Is(err, unix.EACCES) && v.opts.Lazy { // which a lookup reports, if it matters
 		return record.Record{}, nil
 	}
-	return r, withRemedy(err)
+	return r, WithRemedy(err)
 }
 
 var formats = map[record.Format]layer.Format{record.Overlay: layer.Overlay, record.OverlayUser: layer.OverlayUser, record.AUFS: layer.AUFS}
