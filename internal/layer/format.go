@@ -2,15 +2,11 @@ package layer
 
 // This file knows how each format stores a whiteout, an opaque directory and
 // an xattr in a layer directory. Whatever reads or writes such a directory asks
-// here, so that all agree.
-//
-// The rules make no system calls: format.go has the names, classify.go says what
-// an inode means, and fuse.go adds what fuse-overlayfs does differently. The Linux
-// files read an inode into the Info that those rules take, and write whiteouts and
-// markers.
+// here, so that all agree. fuse.go adds what fuse-overlayfs does differently.
 
 import (
 	"fmt"
+	"io/fs"
 	"strings"
 	"syscall"
 )
@@ -173,3 +169,147 @@ func (p *PrivateXattrs) add(name string, x Xattr) {
 // An unreadable value is on a directory that denies its owner access, where only
 // "y" is written.
 func saysOpaque(x Xattr) bool { return x.Value == OpaqueValue || x.Err != nil }
+
+// Info describes an inode of a layer directory.
+type Info struct {
+	// Entry has no Path, and its Xattrs are the file's own, unescaped. Its Kind is
+	// Whiteout if the inode is one of overlay's whiteouts, under whatever name.
+	Entry
+	Private    PrivateXattrs
+	Identity   Inode
+	Links      uint64
+	ChangeTime int64 // in nanoseconds since 1970
+	// OwnerErr is set if the owner, the group or an id in an ACL is a stand-in for
+	// one that the caller's user namespace cannot show. It must not be copied.
+	OwnerErr error
+}
+
+// IsDir reports whether the inode is a directory.
+func (i *Info) IsDir() bool { return i.Type == TypeDir }
+
+// IsLinked reports whether the inode has other names.
+func (i *Info) IsLinked() bool { return i.Links > 1 && !i.IsDir() }
+
+// NeedsLowers reports whether part of the inode lies in a lower layer: the data of
+// a metacopy file, or the contents of a renamed directory.
+func (i *Info) NeedsLowers() bool {
+	if i.IsDir() {
+		return i.Private.Redirect != "" && !i.Private.Opaque
+	}
+	return i.Type == TypeFile && i.Private.Metacopy
+}
+
+// XattrErr returns an error unless all of the file's own xattrs could be read.
+func (i *Info) XattrErr() error {
+	for _, x := range i.Xattrs {
+		if x.Err != nil {
+			return fmt.Errorf("xattr %q: %w", x.Name, x.Err)
+		}
+	}
+	return nil
+}
+
+// DecodeXattrs completes an Info that has its type, size and device numbers with what
+// its stored xattrs say.
+func (f Format) DecodeXattrs(info *Info, stored []Xattr) {
+	info.Private, info.Xattrs = f.SplitXattrs(stored)
+	if f.IsDeviceWhiteout(&info.Entry) || info.Private.Whiteout && f.MayBeXattrWhiteout(&info.Entry) {
+		info.Kind = Whiteout
+	}
+}
+
+// IsDeviceWhiteout reports whether the format reads the entry as a whiteout.
+func (f Format) IsDeviceWhiteout(e *Entry) bool {
+	return f.IsOverlay() && e.Type == TypeChar && e.DevMajor == 0 && e.DevMinor == 0
+}
+
+// MayBeXattrWhiteout reports whether only its xattrs can tell if e is a whiteout.
+func (f Format) MayBeXattrWhiteout(e *Entry) bool {
+	return f.IsOverlay() && e.Type == TypeFile && e.Size == 0
+}
+
+// IsReserved reports whether a layer would read the file name as a whiteout, a
+// marker or bookkeeping.
+func IsReserved(name string) bool { return strings.HasPrefix(name, WhiteoutPrefix) }
+
+// ErrReservedName is the error for a file of such a name.
+var ErrReservedName = Unrepresentable("a layer would read the name as a whiteout")
+
+// WhiteoutFile returns the name of the file by which aufs and fuse-overlayfs delete a name.
+func WhiteoutFile(name string) string { return TarName(Whiteout, name) }
+
+// DeletedBy is the reverse of WhiteoutFile. It returns any other name as it is.
+func DeletedBy(file string) string { return strings.TrimPrefix(file, WhiteoutPrefix) }
+
+// CheckUnreserved refuses a clean path that no tar can hold.
+func CheckUnreserved(path string) error {
+	if IsReserved(path) || strings.Contains(path, "/"+WhiteoutPrefix) {
+		return ErrReservedName
+	}
+	return nil
+}
+
+// Classify says what the inode means under the file name. The subject is the name
+// that a whiteout deletes. Opaque is a marker file, which applies to the directory
+// that holds it; a directory that is opaque by an xattr is Ordinary.
+func (f Format) Classify(name string, info *Info) (kind Kind, subject string, err error) {
+	if f != AUFS || !IsReserved(name) {
+		return info.Kind, name, CheckUnreserved(name)
+	}
+	kind, subject, err = Classify(name)
+	if err == nil && kind != Bookkeeping && info.Type != TypeFile {
+		err = Unrepresentable("aufs takes only a regular file for a whiteout")
+	}
+	return kind, subject, err
+}
+
+// ClassifyAlone is Classify for a clean path, with nothing else to go by. It calls
+// an opaque directory Opaque, and refuses what only a walk could translate.
+func (f Format) ClassifyAlone(path string, info *Info) (kind Kind, subject string, err error) {
+	dir, name := Split(path)
+	parentKind, _, err := Classify(dir)
+	switch {
+	case path == "" && info.Private.Origin:
+		return 0, "", fmt.Errorf("%w: the directory was mounted with index=on; use Diff with Lowers", ErrHiddenLinks)
+	case path == "":
+		return Ordinary, "", f.CheckRoot(info)
+	case f == AUFS && dir == PseudoLinkDir:
+		return 0, "", fmt.Errorf("%w: this pseudo-link has not been flushed", ErrHiddenLinks)
+	case f == AUFS && parentKind == Bookkeeping && err == nil:
+		return Bookkeeping, path, nil
+	case parentKind != Ordinary || err != nil:
+		return 0, "", ErrInsideWhiteout
+	}
+	kind, subject, err = f.Classify(name, info)
+	switch {
+	case err != nil:
+		return 0, "", err
+	case kind == Opaque && dir == "":
+		return Bookkeeping, path, nil
+	case kind == Opaque:
+		return Opaque, dir, nil
+	case kind == Ordinary && info.NeedsLowers():
+		return 0, "", fmt.Errorf("a metacopy file or a renamed directory %w; use Diff with Lowers", ErrNeedsLowers)
+	case info.IsDir() && info.Private.Opaque:
+		return Opaque, path, nil
+	}
+	return kind, Join(dir, subject), nil
+}
+
+// CheckRoot refuses a root directory that was mounted in the other overlay format,
+// whose opaque directories would pass for ordinary ones.
+func (f Format) CheckRoot(root *Info) error {
+	if !f.IsOverlay() || root.Private.Any {
+		return nil
+	}
+	other := Overlay
+	if f == Overlay {
+		other = OverlayUser
+	}
+	for _, x := range root.Xattrs {
+		if x.Name == other.Xattr(uuidXattr) || x.Name == other.Xattr(impureXattr) {
+			return fmt.Errorf("%w: the root's %s shows that the directory has the other overlay format", fs.ErrInvalid, x.Name)
+		}
+	}
+	return nil
+}

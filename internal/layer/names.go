@@ -1,7 +1,9 @@
 package layer
 
 import (
+	"context"
 	"path"
+	"slices"
 	"strings"
 )
 
@@ -118,3 +120,22 @@ func IsPseudoLink(name string) bool {
 
 // MaxSymlinks is how many symlinks one path may pass through, as in Linux.
 const MaxSymlinks = 40
+
+// Sort is slices.SortFunc for lists that can take seconds. Once ctx has ended it
+// soon returns, with the list in no particular order.
+func Sort[E any](ctx context.Context, list []E, compare func(a, b E) int) error {
+	const checkEvery = 1 << 12
+	var calls uint
+	var err error
+	slices.SortFunc(list, func(a, b E) int {
+		calls++
+		if calls%checkEvery == 0 {
+			err = ctx.Err()
+		}
+		if err != nil {
+			return 0 // a list of equal elements is sorted in one pass
+		}
+		return compare(a, b)
+	})
+	return err
+}

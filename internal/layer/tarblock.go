@@ -6,6 +6,7 @@ package layer
 import (
 	"bytes"
 	"encoding/binary"
+	"io"
 )
 
 // BlockSize is the size of a tar header and the unit to which data is padded.
@@ -64,4 +65,17 @@ func ParseOctal(field []byte) (n int64, ok bool) {
 		n = n<<3 | int64(c-'0')
 	}
 	return n, true
+}
+
+// Write gives data, unless it is empty, to a caller's writer. It returns an error for
+// a short write even if the writer does not.
+func Write(w io.Writer, data []byte) error {
+	if len(data) == 0 {
+		return nil
+	}
+	n, err := w.Write(data)
+	if err == nil && n < len(data) {
+		return io.ErrShortWrite
+	}
+	return err
 }

@@ -7,8 +7,8 @@
 // marker is only recorded. Those take effect in Finish, as do the attributes of
 // directories, which is why their place among the entries cannot matter.
 //
-// resolve.go follows paths, whiteouts.go records whiteouts and markers, links.go
-// finds the targets of hard links, and finish.go ends the layer.
+// resolve.go follows paths and hard links, whiteouts.go records whiteouts and markers,
+// and finish.go ends the layer.
 package tree
 
 import (
@@ -253,3 +253,19 @@ func (t *Tree) noteIfOpaque(n *Node) {
 		t.firstOpaque = n
 	}
 }
+
+// Discard is a Store that does nothing, for a caller who only asks the Tree.
+type Discard struct{}
+
+//revive:disable:exported Store documents these.
+
+func (Discard) SetDirAttrs(*Node, layer.Attrs) error     { return nil }
+func (Discard) MakeDir(*Node) error                      { return nil }
+func (Discard) Create(*Node, *layer.Entry) (bool, error) { return false, nil }
+func (Discard) Link(*Node, *Node) error                  { return nil }
+func (Discard) CopyUp(*Node, Lower) error                { return nil }
+func (Discard) Remove(*Node) error                       { return nil }
+func (Discard) MakeRoom(*Node) error                     { return nil }
+func (Discard) EnterDir(Dir) error                       { return nil }
+func (Discard) LeaveDir(Dir) error                       { return nil }
+func (Discard) Hide(*Node, bool) error                   { return nil }
