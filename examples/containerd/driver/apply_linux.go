@@ -143,6 +143,9 @@ func applyOptions(format whiteout.Format, noSync bool) whiteout.ApplyOptions {
 		AllowLoss: whiteout.LossDevices | whiteout.LossXattrs,
 		Digest:    true,
 		NoSync:    noSync,
+		// Our own snapshots are closed to other users. containerd's temporary mounts are
+		// not, and another snapshotter's directories are its own affair.
+		SharedStore: true,
 		Filter: func(h *tar.Header) (bool, error) {
 			dropTrustedXattrs(h)
 			return true, nil

@@ -48,6 +48,14 @@ func TestApplyTwiceToOneSnapshot(t *testing.T) {
 	}
 }
 
+// containerd's temporary mounts are open to the host's users, whichever differ makes them.
+func TestSetuidProgramIsAppliedThroughAMount(t *testing.T) {
+	s := newStore(t, memoryDir(t))
+	mounts := []mount.Mount{{Type: "bind", Source: memoryDir(t), Options: []string{"rbind", "rw"}}}
+	s.apply(mounts, "su mode=4755", "tmp/ mode=1777")
+	assert.Equal(t, s.tree(mounts).String(), "su mode=4755, tmp/ mode=1777")
+}
+
 func TestOtherMediaTypesGoToTheNextDiffer(t *testing.T) {
 	s := newStore(t, memoryDir(t))
 	mounts := s.prepare("new", "")
