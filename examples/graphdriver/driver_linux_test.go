@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"os"
+	"syscall"
 	"testing"
 
 	moby "github.com/docker/docker/daemon/graphdriver"
@@ -56,6 +57,10 @@ func TestBusyMountIsDetached(t *testing.T) {
 	assert.NilError(t, err)
 	defer file.Close()
 	assert.NilError(t, d.Put("top"))
+	if !testing.Short() { // Mount waits for the file to be closed
+		_, err = d.Get("top", "")
+		assert.ErrorIs(t, err, syscall.EBUSY)
+	}
 	assert.NilError(t, d.Remove("top"))
 }
 

@@ -1,6 +1,7 @@
 package graphdriver
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -35,7 +36,14 @@ func TestTakeoverHidesRecords(t *testing.T) {
 
 // moby finds its images under the driver's name, and starts only containers made under it.
 func TestTakeoverKeepsTheName(t *testing.T) {
-	assert.Equal(t, newStore(t, Overlay).layers.DriverName(), "overlay2")
+	readme, err := os.ReadFile("README.md")
+	assert.NilError(t, err)
+	_, block, _ := strings.Cut(string(readme), "```json\n")
+	var config map[string]string
+	assert.NilError(t, json.NewDecoder(strings.NewReader(block)).Decode(&config))
+	layers := newStore(t, config["storage-driver"]).layers
+	assert.Equal(t, layers.DriverName(), "overlay2")
+	assert.Equal(t, layers.DriverStatus()[0], [2]string{"Implementation", Overlay})
 }
 
 func TestTakeoverOfARunningContainer(t *testing.T) {

@@ -136,10 +136,32 @@ func TestReadmeFilesFitTheDefaultConfiguration(t *testing.T) {
 	}
 }
 
+// moveTo has the daemon and the proxy use the stores in dir from their next start.
+func (d daemon) moveTo(dir string) {
+	for _, name := range []string{"/root", "/proxy"} {
+		assert.NilError(d.t, errors.Join(os.RemoveAll(d.Dir+name), os.MkdirAll(dir+name, 0o700), os.Symlink(dir+name, d.Dir+name)))
+	}
+}
+
+func TestPowerCutAfterAnImport(t *testing.T) {
+	for _, mode := range []node.Mode{node.TakenOver, node.Proxy, node.DifferOnly} {
+		d := start(t, node.Stock)
+		disk := testenv.LoopDir(t, "ext4")
+		d.moveTo(disk)
+		d.restart(mode)
+		assert.NilError(t, d.Import(t.Context(), "localhost/app:1", node.Image{d.busybox, layertest.Tar(t, "note data=kept")}))
+
+		d.moveTo(storetest.CutPower(t, disk))
+		d.restart(mode)
+		assert.Equal(t, d.run("--rm", "localhost/app:1", "new", "cat", "/note"), "kept", mode)
+		assert.NilError(t, d.Close())
+	}
+}
+
 func TestDaemonStartsOnAFullDisk(t *testing.T) {
 	d := start(t, node.Stock)
 	root := testenv.LoopDir(t, "xfs")
-	assert.NilError(t, errors.Join(os.Rename(d.Dir+"/root", d.Dir+"/unused"), os.Symlink(root, d.Dir+"/root")))
+	d.moveTo(root)
 	d.restart(node.TakenOver)
 	assert.NilError(t, d.Import(t.Context(), "localhost/base:1", node.Image{d.busybox}))
 	d.run("localhost/base:1", "greedy", "mkdir", "/fill")
