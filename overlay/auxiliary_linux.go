@@ -47,6 +47,9 @@ func (m *mounter) mapLowers() ([]int, error) {
 	if len(m.stack.UIDMap) == 0 || len(m.lowers()) == 0 {
 		return nil, nil
 	}
+	if err := m.noteLowers(); err != nil {
+		return nil, err
+	}
 	namespace, err := mountsys.NewUserNamespace(idMapText(m.stack.UIDMap), idMapText(m.stack.GIDMap))
 	if err != nil {
 		return nil, err

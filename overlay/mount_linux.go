@@ -23,7 +23,8 @@ type mounter struct {
 	source, target string
 	work           workState
 	upper          *mountsys.Upper // nil if there is none
-	fds            map[string]int  // open directories, by directory.name
+	hasNotedLowers bool
+	fds            map[string]int // open directories, by directory.name
 	cleanups       []func()
 }
 
@@ -143,6 +144,9 @@ func (m *mounter) prepareUpper(ctx context.Context, records stackRecords) error 
 
 func (m *mounter) undoPreparation() {
 	m.work.restore()
+	if m.hasNotedLowers {
+		mountsys.ForgetLowers(m.work.path)
+	}
 	if m.upper != nil {
 		m.upper.Unstamp()
 	}

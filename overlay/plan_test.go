@@ -162,8 +162,12 @@ func TestKey(t *testing.T) {
 		func(s *Stack) { s.RedirectDir = RedirectFollow },
 		func(s *Stack) { s.Xino = XinoOn },
 		func(s *Stack) { s.Options = []string{"uuid=off"} },
-		func(s *Stack) { s.UIDMap, s.GIDMap = []IDMap{{ContainerID: 0, HostID: 1, Size: 1}}, []IDMap{{ContainerID: 0, HostID: 2, Size: 1}} },
-		func(s *Stack) { s.UIDMap, s.GIDMap = []IDMap{{ContainerID: 0, HostID: 2, Size: 1}}, []IDMap{{ContainerID: 0, HostID: 1, Size: 1}} },
+		func(s *Stack) {
+			s.UIDMap, s.GIDMap = []IDMap{{ContainerID: 0, HostID: 1, Size: 1}}, []IDMap{{ContainerID: 0, HostID: 2, Size: 1}}
+		},
+		func(s *Stack) {
+			s.UIDMap, s.GIDMap = []IDMap{{ContainerID: 0, HostID: 2, Size: 1}}, []IDMap{{ContainerID: 0, HostID: 1, Size: 1}}
+		},
 		func(s *Stack) { s.FUSEProgram = "fuse-overlayfs" },
 	} {
 		s := base()

@@ -5,7 +5,6 @@ import (
 	"io/fs"
 	"os"
 	"testing"
-	"time"
 
 	"golang.org/x/sys/unix"
 	"gotest.tools/v3/assert"
@@ -141,7 +140,7 @@ func TestFeatureBindsOnlyLayersThatUsedIt(t *testing.T) {
 
 func TestStampClaimsOnlyWhatIsKnown(t *testing.T) {
 	f := newFixture(t)
-	s, start := f.stack("l", 1), time.Now()
+	s, start := f.stack("l", 1), record.Now()
 	wrong := s
 	wrong.Options = []string{"nonsense"}
 	assert.ErrorIs(t, f.fail(wrong), unix.EINVAL)

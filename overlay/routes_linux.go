@@ -212,6 +212,9 @@ func (m *mounter) addByRealName(filesystem mountsys.FSContext, dir directory) er
 	if value == dir.name && filesystem.SetFD(dir.role.key(), fd) == nil {
 		return nil
 	}
+	if err := m.noteLowers(); err != nil {
+		return err
+	}
 	return filesystem.SetString(dir.role.key(), dirfd.Path(fd))
 }
 
@@ -292,6 +295,9 @@ func (m *mounter) shorten(budgetFor func(total int) int, width func(directory) i
 	budget := budgetFor(total)
 	if total <= budget {
 		return m.dirs, nil
+	}
+	if err := m.noteLowers(); err != nil {
+		return nil, err
 	}
 	dirs := slices.Clone(m.dirs)
 	for i := len(dirs) - 1; i >= 0 && total > budget; i-- {

@@ -96,6 +96,24 @@ func inheritedProject(dir int) uint32 {
 	return attributes.project
 }
 
+// noteLowers is for a mount that hides their paths from the mount table, where
+// whiteout.Remove looks for them. A container must start on a full disk all the same.
+func (m *mounter) noteLowers() error {
+	if m.work.path == "" || m.hasNotedLowers {
+		return nil
+	}
+	m.hasNotedLowers = true
+	var paths []string
+	for _, dir := range m.lowers() {
+		paths = append(paths, dir.name)
+	}
+	err := mountsys.NoteLowers(m.work.path, m.source, paths)
+	if err != nil && !mountsys.IsDiskFull(err) && !errors.Is(err, unix.EROFS) {
+		return mountError(m.stack.Work, err)
+	}
+	return nil
+}
+
 // usablePath returns a name of dir that leaves room for what the kernel makes in it.
 func (m *mounter) usablePath(dir directory) (string, error) {
 	if len(dir.name+volatileMarker+"/dirty") < unix.PathMax {

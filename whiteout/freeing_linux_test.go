@@ -117,6 +117,28 @@ func TestRemoveSparesWhatAnOverlayUses(t *testing.T) {
 	})
 }
 
+func TestRemoveSparesLowersThatTheMountTableHides(t *testing.T) {
+	testenv.NeedRoot(t)
+	t.Run("behind id maps", func(t *testing.T) {
+		testenv.NeedKernel(t, testenv.IDMappedLowers)
+		ids := []overlay.IDMap{{HostID: 1000, Size: 100}}
+		checkRemoveSparesAMount(t, whiteout.Overlay, func(target, upper, work string, lowers []string) error {
+			return overlay.Stack{Lowers: lowers, Upper: upper, Work: work, UIDMap: ids, GIDMap: ids}.Mount(t.Context(), target)
+		})
+	})
+	t.Run("behind short names", func(t *testing.T) {
+		checkRemoveSparesAMount(t, whiteout.Overlay, func(target, upper, work string, lowers []string) error {
+			above := t.TempDir()
+			for i := range 400 { // more than a line of the table may hold
+				dir := fmt.Sprintf("%s/%0200d", above, i)
+				assert.NilError(t, os.Mkdir(dir, 0o755))
+				lowers = append([]string{dir}, lowers...)
+			}
+			return overlay.Stack{Lowers: lowers, Upper: upper, Work: work}.Mount(t.Context(), target)
+		})
+	})
+}
+
 func TestRemoveSparesWhatFUSEUses(t *testing.T) {
 	testenv.NeedRoot(t)
 	program := testenv.NeedProgram(t, "fuse-overlayfs")

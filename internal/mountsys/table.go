@@ -3,6 +3,7 @@ package mountsys
 // This file reads the text of the mount table: its escapes, and overlay's directories.
 
 import (
+	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,7 +14,7 @@ type OverlayDir struct {
 	Path string
 	// Writable is for the upper and the work directory, and DataOnly for a lower that
 	// holds only the data of metacopy files.
-	Writable, DataOnly bool
+	Writable, IsWork, DataOnly bool
 }
 
 // OverlayDirs returns the directories in an overlay's options, as the mount table shows
@@ -27,12 +28,36 @@ func OverlayDirs(options string) (dirs []OverlayDir) {
 		case "lowerdir+", "datadir+":
 			dirs = append(dirs, OverlayDir{Path: value, DataOnly: key == "datadir+"})
 		case "upperdir", "workdir":
-			dirs = append(dirs, OverlayDir{Path: UnescapeOverlayPath(value), Writable: true})
+			dirs = append(dirs, OverlayDir{Path: UnescapeOverlayPath(value), Writable: true, IsWork: key == "workdir"})
 		}
 	}
-	return slices.DeleteFunc(dirs, func(dir OverlayDir) bool {
-		return strings.HasPrefix(dir.Path, "/proc/") || strings.Trim(dir.Path, "0123456789") == ""
-	})
+	return slices.DeleteFunc(dirs, func(dir OverlayDir) bool { return namesDescriptor(dir.Path) })
+}
+
+func namesDescriptor(path string) bool {
+	return strings.HasPrefix(path, "/proc/") || strings.Trim(path, "0123456789") == ""
+}
+
+// lowersNote is a file in the work directory of a mount whose line in the table does not
+// show where all its lowers are. It has the mount's source and those paths, with NULs between.
+const lowersNote = "/unionkit-lowers"
+
+// NoteLowers writes that file.
+func NoteLowers(work, source string, lowers []string) error {
+	return os.WriteFile(work+lowersNote, []byte(source+"\x00"+strings.Join(lowers, "\x00")), 0o600)
+}
+
+// ForgetLowers removes it, if it is there.
+func ForgetLowers(work string) { _ = os.Remove(work + lowersNote) }
+
+// NotedLowers returns the paths in it, unless it is absent or was written for another mount.
+func NotedLowers(work, source string) []string {
+	note, _ := os.ReadFile(work + lowersNote)
+	paths, isCurrent := strings.CutPrefix(string(note), source+"\x00")
+	if !isCurrent {
+		return nil
+	}
+	return slices.DeleteFunc(strings.Split(paths, "\x00"), namesDescriptor)
 }
 
 // SplitLowerdir parses the value of a lowerdir option. One colon separates lowers, and

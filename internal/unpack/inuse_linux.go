@@ -180,6 +180,11 @@ func overlayUses(m *mountinfo.Info) (uses []use) {
 		if dir.Writable && filepath.IsAbs(dir.Path) {
 			near = dir.Path
 		}
+		if dir.IsWork {
+			for _, lower := range mountsys.NotedLowers(dir.Path, m.Source) {
+				uses = append(uses, use{path: lower, by: by})
+			}
+		}
 	}
 	start := ""
 	for i, u := range uses {
