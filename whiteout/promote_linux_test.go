@@ -139,6 +139,7 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 		{"renamed beside a new file", "mv a c", save + "b", "", "b data=H, c data=a"},
 		{"made and edited", "printf 1 >c ;; printf S >c", save + "b", "", "a data=a, b data=H, c data=S"},
 		{"made and renamed", "cp -p a n ;; mv n c ;; : >>c", save + "b", "", "a data=a, b data=H, c data=a"},
+		{"made with an old time", "cp -p a c ;; : >>c", save + "b", "", "a data=a, b data=H, c data=a"},
 		{"both edit", "printf S >a; printf S >b", "printf H >a", "[{C a}]", "a data=S, b data=S"},
 		{"edited in an earlier layer", "printf S >a ;; : >>a", save + "a", "[{C a}]", "a data=S, b data=b"},
 		{"both add", "printf S >c", "printf H >c", "[{C c}]", "a data=a, b data=b, c data=S"},
@@ -168,9 +169,7 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 	}
 	eachOverlay(t, func(t *testing.T, format whiteout.Format) {
 		for _, c := range cases {
-			t.Run(c.name, func(t *testing.T) {
-				p := newProject(t, format, projectFiles)
-				p.run(c.sandbox)
+			check := func(t *testing.T, p *project) {
 				shell(t, p.host, c.host)
 				before := p.hostTree()
 				result, err := p.promote(whiteout.PromoteOptions{})
@@ -183,7 +182,24 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 				}
 				assert.NilError(t, err)
 				assert.Equal(t, p.hostTree().String(), c.want)
+			}
+			t.Run(c.name, func(t *testing.T) {
+				p := newProject(t, format, projectFiles)
+				p.run(c.sandbox)
+				check(t, p)
 			})
+			// Merging makes links to the files, and copying them to another disk makes new ones.
+			for _, how := range []string{"linked", "copied"} {
+				t.Run(c.name+", merged and "+how, func(t *testing.T) {
+					p := newProject(t, format, projectFiles)
+					p.run(c.sandbox)
+					if how == "copied" {
+						p.dir = newStackInMemory(t, format).dir
+					}
+					p.mergeTop(len(p.snapshots()))
+					check(t, p)
+				})
+			}
 		}
 	})
 }

@@ -28,6 +28,15 @@ func WriteAt(fd int, data []byte, offset int64) error {
 	return nil
 }
 
+// Fsync succeeds for what cannot be flushed at all, such as a pipe or some directories.
+func Fsync(fd int) error {
+	err := uninterrupted("fsync", func() error { return unix.Fsync(fd) })
+	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOTSUP) {
+		return nil
+	}
+	return err
+}
+
 // ReadAt makes one read, which returns 0 at the end of the file.
 func ReadAt(fd int, buffer []byte, offset int64) (n int, err error) {
 	err = uninterrupted("read", func() error {

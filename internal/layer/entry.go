@@ -26,6 +26,7 @@ const (
 type Attrs struct {
 	Mode       uint32 // permissions with the setuid, setgid and sticky bits
 	UID, GID   uint32
+	CopiedUp   bool // it is to keep overlay's mark of a copy of a lower file
 	ModTime    time.Time
 	AccessTime time.Time // zero if unknown
 	Xattrs     []Xattr   // in order of name
@@ -84,6 +85,8 @@ type Disk struct {
 	// hard link to it in place of a copy. Otherwise it is "".
 	Dir  int
 	Name string
+	// StaleOrigin says that the inode is marked as a copy of a file that the same layers made.
+	StaleOrigin bool
 	// Unchanged says that the lower layers show the same already. The entry is
 	// there as a parent of what follows, or to keep hard links together.
 	Unchanged bool

@@ -124,6 +124,9 @@ type PrivateXattrs struct {
 	FUSEOrigin string
 }
 
+// MarksCopy reports whether the kernel or fuse-overlayfs made the inode by a copy-up.
+func (p *PrivateXattrs) MarksCopy() bool { return p.Origin || p.FUSEOrigin != "" }
+
 // SplitXattrs separates stored xattrs into the file's own, unescaped, and the
 // bookkeeping of overlayfs and fuse-overlayfs.
 func (f Format) SplitXattrs(stored []Xattr) (private PrivateXattrs, xattrs []Xattr) {

@@ -154,6 +154,13 @@ func Share(ctx context.Context, v *view.View, to layer.Format, base bool, sink l
 	}
 	budget := v.Budget()
 	shared := &sharing{output: output{ctx: ctx, view: v}, to: to}
+	if to.IsOverlay() && !v.Record(0).Begun.IsZero() { // Promote will ask which files were the host's
+		var err error
+		shared.origins, err = v.FindOrigins(nil)
+		if err != nil {
+			return err
+		}
+	}
 	shared.next = newHeldDirs(newHardLinks(newLimiter(sink, budget.Limits), budget), budget)
 	return (&squasher{view: v, visitor: shared, moreBelow: !base && (!v.HasLowers() || v.LacksLowers())}).squash()
 }
@@ -161,18 +168,24 @@ func Share(ctx context.Context, v *view.View, to layer.Format, base bool, sink l
 // sharing is the output of Share.
 type sharing struct {
 	output
-	to layer.Format
+	to      layer.Format
+	origins *view.Origins // nil unless the layers were uppers
 }
 
 func (s *sharing) File(path string, file *view.File, unchanged bool) error {
 	if err := s.check(path); err != nil {
 		return err
 	}
+	copiedUp, err := s.isCopyUp(path, file)
+	if err != nil {
+		return err
+	}
 	e := &s.entry
 	if err := entryIn(s.view, 0, file, e, &s.disk); err != nil {
 		return err
 	}
-	e.Path, e.Disk.Unchanged = path, unchanged
+	e.Path, e.Disk.Unchanged, e.CopiedUp = path, unchanged, copiedUp
+	e.Disk.StaleOrigin = s.origins != nil && file.Private.Origin && !copiedUp
 	if !s.view.MayLink(file, s.to) {
 		return s.next.Add(e)
 	}
@@ -180,6 +193,14 @@ func (s *sharing) File(path string, file *view.File, unchanged bool) error {
 		e.Disk.Dir, e.Disk.Name = inode.FD, inode.Name
 		return s.next.Add(e)
 	})
+}
+
+// isCopyUp is false for the root, where an origin would stand for an index.
+func (s *sharing) isCopyUp(path string, file *view.File) (bool, error) {
+	if s.origins == nil || path == "" || file.StoredPath() != path {
+		return false, nil
+	}
+	return s.origins.IsCopyUp(file)
 }
 
 // entryIn sets e and disk to a file as the given layer would store it, but for its path.

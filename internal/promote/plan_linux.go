@@ -41,13 +41,13 @@ type planner struct {
 	begun   time.Time
 	changes []*change
 	// removed has the host's files that are deleted or replaced.
-	removed fileSet
-	born    *births // nil until needed
+	removed []*view.File
+	origins *view.Origins // nil until needed
 }
 
 // plan returns the changes that are needed, for layers that were begun at the given time.
 func plan(stack *view.View, begun time.Time) ([]*change, error) {
-	p := &planner{stack: stack, begun: begun, removed: fileSet{}}
+	p := &planner{stack: stack, begun: begun}
 	shown, err := stack.RootAsWritten(0)
 	if err != nil {
 		return nil, err
@@ -165,7 +165,7 @@ func (p *planner) compare(c *change) error {
 		if p.hostChanged(file, c.moved) {
 			c.conflicts = append(c.conflicts, Change{Path: path, Existed: true, Remains: path == c.path && c.shown != nil})
 		}
-		p.removed.add(file)
+		p.removed = append(p.removed, file)
 		return p.stack.Budget().AddBytes(file.Footprint())
 	})
 	return err

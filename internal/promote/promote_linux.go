@@ -190,21 +190,12 @@ func (p *promotion) markPromoted(j *journal) error {
 		return err
 	}
 	if !r.InFile() {
-		return fsync(dir)
+		return dirfd.Fsync(dir)
 	}
 	file, err := dirfd.Open(dir, record.File, unix.O_RDONLY, 0)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(file)
-	return fsync(file)
-}
-
-// fsync succeeds on a filesystem that cannot flush a directory.
-func fsync(fd int) error {
-	err := dirfd.RetryEINTR(func() error { return unix.Fsync(fd) })
-	if errors.Is(err, unix.EINVAL) {
-		return nil
-	}
-	return os.NewSyscallError("fsync", err)
+	return dirfd.Fsync(file)
 }

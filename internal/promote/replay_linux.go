@@ -157,11 +157,11 @@ func (p *promotion) takeSteps(j *journal) error {
 		}
 	}
 	for path := range changed {
-		if err := dirs.with(path, fsync); err != nil && !errors.Is(err, unix.EACCES) {
+		if err := dirs.with(path, dirfd.Fsync); err != nil && !errors.Is(err, unix.EACCES) {
 			return layer.EntryError(path, err)
 		}
 	}
-	return fsync(stage)
+	return dirfd.Fsync(stage)
 }
 
 // move takes a step that puts or deletes. A file replaces a file at once. A directory

@@ -137,13 +137,13 @@ func (p *promotion) writeJournal(stage int, j *journal) error {
 	if err := j.writeTo(file); err != nil {
 		return err
 	}
-	if err := fsync(fd); err != nil {
+	if err := dirfd.Fsync(fd); err != nil {
 		return err
 	}
 	if err := unix.Renameat(stage, draft, stage, journalName); err != nil {
 		return os.NewSyscallError("renameat", err)
 	}
-	return errors.Join(fsync(stage), fsync(p.root))
+	return errors.Join(dirfd.Fsync(stage), dirfd.Fsync(p.root))
 }
 
 // removeStage deletes the journal first, since it would misread a stage that lacks files.
@@ -155,7 +155,7 @@ func (p *promotion) removeStage() error {
 	defer unix.Close(stage)
 	err = unix.Unlinkat(stage, journalName, 0)
 	if err == nil {
-		err = fsync(stage)
+		err = dirfd.Fsync(stage)
 	}
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return fmt.Errorf("removing the journal: %w", err)
@@ -167,7 +167,7 @@ func (p *promotion) removeStage() error {
 	if err != nil {
 		return err
 	}
-	return fsync(p.root)
+	return dirfd.Fsync(p.root)
 }
 
 // keepingRootTime keeps the stage's coming and going from passing for the host's work.

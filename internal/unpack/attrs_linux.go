@@ -52,6 +52,12 @@ func (s *Sink) setAttrs(n *tree.Node, inode dirfd.Inode, attrs *layer.Attrs) err
 			return err
 		}
 	}
+	if attrs.CopiedUp {
+		// A file that can take no mark passes for a new one, so its contents are never dropped.
+		if err := markAsCopy(s.opts.Format, inode); err != nil && !isRefusal(err) {
+			return err
+		}
+	}
 	if st.Mode&unix.S_IFMT == unix.S_IFLNK {
 		err = s.setXattrs(n, inode, attrs.Xattrs, false)
 	} else {

@@ -199,7 +199,8 @@ func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity) error {
 	case plan.opaque:
 		err = errors.Join(writeOpaque(f, dir.FD), s.whiteOutAll(dir.FD, plan.under))
 	case plan.hasStrayWhiteouts && len(s.opacities) > 0: // not the root, which overlay always merges
-		err = hideWhiteouts(f, dir.FD)
+		// If no lower has the directory, overlay lists its whiteouts unless it is a copy.
+		err = markAsCopy(f, dir)
 	}
 	if isRefusal(err) {
 		return fmt.Errorf("the marker that hides lower files %w: %w", layer.ErrLoss, err)
@@ -261,13 +262,12 @@ func writeOpaque(f layer.Format, dir int) error {
 	return dirfd.Inode{FD: dir}.SetXattr(f.Xattr(layer.OpaqueXattr), layer.OpaqueValue)
 }
 
-// hideWhiteouts keeps the whiteouts in the open directory dir from showing if no
-// lower layer has that directory. Overlay lists them unless it has an origin.
-func hideWhiteouts(f layer.Format, dir int) error {
+// markAsCopy sets the origin that overlay gives a copy-up whose source it cannot name.
+func markAsCopy(f layer.Format, inode dirfd.Inode) error {
 	if !f.IsOverlay() {
 		return nil
 	}
-	return dirfd.Inode{FD: dir}.SetXattr(f.Xattr(layer.OriginXattr), "")
+	return inode.SetXattr(f.Xattr(layer.OriginXattr), "")
 }
 
 func createEmpty(dir int, name string) error {

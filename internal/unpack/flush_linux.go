@@ -145,16 +145,7 @@ func (f *flusher) waitForData(fd int) error {
 	case byJournal:
 		return os.NewSyscallError("sync_file_range", dirfd.RetryEINTR(func() error { return unix.SyncFileRange(fd, 0, 0, writeAndWait) }))
 	}
-	return fsync(fd)
-}
-
-// fsync succeeds for what cannot be flushed at all, such as a pipe.
-func fsync(fd int) error {
-	err := dirfd.RetryEINTR(func() error { return unix.Fsync(fd) })
-	if errors.Is(err, unix.EINVAL) || errors.Is(err, unix.ENOTSUP) {
-		return nil
-	}
-	return os.NewSyscallError("fsync", err)
+	return dirfd.Fsync(fd)
 }
 
 // include makes what was written to w, if that is a file, durable no later than the layer.
@@ -173,7 +164,7 @@ func (f *flusher) include(w io.Writer) error {
 		if sharesJournal && st.Mode&unix.S_IFMT == unix.S_IFREG {
 			err = f.waitForData(int(fd))
 		} else {
-			err = fsync(int(fd))
+			err = dirfd.Fsync(int(fd))
 		}
 	})
 	return errors.Join(controlErr, err)
@@ -201,7 +192,7 @@ func (f *flusher) orderRoot() error {
 	if f.method == noFlush || f.method == byJournal {
 		return nil
 	}
-	return fsync(f.root)
+	return dirfd.Fsync(f.root)
 }
 
 // barrier keeps later changes from reaching the disk before all that came so far.
@@ -234,7 +225,7 @@ func (f *flusher) commit() error {
 	if err := unix.Fchown(f.root, -1, -1); err != nil {
 		return syncfs(f.root)
 	}
-	return fsync(f.root)
+	return dirfd.Fsync(f.root)
 }
 
 // syncfs ends with an fsync, since ext4 without a journal empties the disk's cache
@@ -243,7 +234,7 @@ func syncfs(dir int) error {
 	if err := unix.Syncfs(dir); err != nil {
 		return os.NewSyscallError("syncfs", err)
 	}
-	return fsync(dir)
+	return dirfd.Fsync(dir)
 }
 
 // commitBtrfs commits the running transaction. Unlike syncfs, it starts no writing of data.

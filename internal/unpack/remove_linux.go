@@ -138,7 +138,7 @@ func (p place) flushParent() error {
 		return nil // a directory that cannot be read cannot be flushed, but space can be freed
 	}
 	defer unix.Close(parent)
-	return fsync(parent)
+	return dirfd.Fsync(parent)
 }
 
 // deleteInPlace first marks the flusher's root as unfinished, and likewise the layers

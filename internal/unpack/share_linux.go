@@ -61,7 +61,7 @@ func hasReflinks(dir int) bool {
 
 // share makes the inode for an entry of another directory.
 func (s *Sink) share(j *job, e *layer.Entry) error {
-	if s.mayLink(e) {
+	if s.mayLink(e) && s.dropStaleOrigin(e.Disk) {
 		err := unix.Linkat(e.Disk.Dir, e.Disk.Name, j.dir.fd, j.node.Name(), 0)
 		if err == nil {
 			s.result.shared = true
@@ -86,6 +86,13 @@ func (s *Sink) mayLink(e *layer.Entry) bool {
 		s.sharing.mayLink[index] = mayLink
 	}
 	return mayLink
+}
+
+// dropStaleOrigin reports whether the inode is fit to be shared. The source loses the
+// mark too, where it only served inode numbers while that was an upper.
+func (s *Sink) dropStaleOrigin(disk *layer.Disk) bool {
+	inode := dirfd.Inode{FD: disk.Dir, Name: disk.Name}
+	return !disk.StaleOrigin || inode.RemoveXattr(s.opts.Format.Xattr(layer.OriginXattr)) == nil
 }
 
 // markShared reports whether nothing writes to a source now, and no mount will.

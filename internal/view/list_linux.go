@@ -73,8 +73,8 @@ func (v *View) each(dir *File, layers int, visit func(name string, file *File) e
 	})
 }
 
-// EachInLayer calls visit for all that one layer holds, whiteouts aside.
-func (v *View) EachInLayer(index int, visit func(path string, file *File) error) error {
+// eachInLayer calls visit for all that one layer holds, whiteouts aside.
+func (v *View) eachInLayer(index int, visit func(path string, file *File) error) error {
 	root, err := v.RootAsWritten(index)
 	if err != nil {
 		return err

@@ -40,7 +40,6 @@ func (s *Store) Changes(ctx context.Context, id, from string, opts whiteout.Diff
 	return result, err
 }
 
-
 // compare calls diff with the directory and options that compare l with the layer
 // from. Against its parent that is the layer's own directory. Against any other
 // layer, both are mounted and compared as whole trees.
