@@ -140,6 +140,8 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 		{"made and edited", "printf 1 >c ;; printf S >c", save + "b", "", "a data=a, b data=H, c data=S"},
 		{"made and renamed", "cp -p a n ;; mv n c ;; : >>c", save + "b", "", "a data=a, b data=H, c data=a"},
 		{"made with an old time", "cp -p a c ;; : >>c", save + "b", "", "a data=a, b data=H, c data=a"},
+		{"replaced and deleted", save + "a", "rm a", "", "a data=H, b data=b"},
+		{"renamed and edited, beside a new file", "mv a c; printf S >c", save + "b", "[{A c}]", "b data=H, c data=S"},
 		{"both edit", "printf S >a; printf S >b", "printf H >a", "[{C a}]", "a data=S, b data=S"},
 		{"edited in an earlier layer", "printf S >a ;; : >>a", save + "a", "[{C a}]", "a data=S, b data=b"},
 		{"both add", "printf S >c", "printf H >c", "[{C c}]", "a data=a, b data=b, c data=S"},

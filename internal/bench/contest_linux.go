@@ -29,8 +29,8 @@ type contender struct {
 }
 
 type trial struct {
-	name string
-	took time.Duration
+	name      string
+	took, cpu time.Duration
 	// verify asks the contender to describe, in result, what it produced.
 	verify bool
 	result string
@@ -39,11 +39,28 @@ type trial struct {
 
 func (t *trial) time(work func() error) (err error) {
 	pprof.Do(ctx, pprof.Labels("contender", t.name), func(context.Context) {
-		start := time.Now()
+		cpuBefore, start := cpuTime(), time.Now()
 		err = work()
 		t.took += time.Since(start)
+		t.cpu += cpuTime() - cpuBefore
 	})
 	return err
+}
+
+// cpuTime is what all threads of this process have used, in the kernel too.
+func cpuTime() time.Duration {
+	var used unix.Timespec
+	check(unix.ClockGettime(unix.CLOCK_PROCESS_CPUTIME_ID, &used))
+	return time.Duration(used.Nano())
+}
+
+// byCPU has c judged by its CPU time.
+func (c contender) byCPU() contender {
+	return contender{c.name, func(t *trial) error {
+		err := c.run(t)
+		t.took = t.cpu
+		return err
+	}}
 }
 
 const row = "%-34s %-6s %9s  %-28s %9s %7s  %s\n"

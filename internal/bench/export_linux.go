@@ -29,6 +29,41 @@ func (b *bench) export() error {
 	return nil
 }
 
+func (b *bench) squash() error {
+	const byCPU, listing = "squash, by CPU time", "squash changes"
+	return b.unpacked(b.smallFiles, []string{byCPU, listing}, func(dir string) error {
+		layers, opts := []string{dir}, whiteout.DiffOptions{}
+		squash := b.differ("unionkit", func(out *os.File) error {
+			_, err := whiteout.Squash(ctx, out, layers, opts)
+			return err
+		})
+		export := b.differ("our Export", func(out *os.File) error {
+			_, err := whiteout.Export(ctx, out, layers, opts)
+			return err
+		})
+		sizing := func(name string, size func() (int64, error)) contender {
+			return contender{name, func(t *trial) error {
+				return t.time(func() error {
+					bytes, err := size()
+					t.result = fmt.Sprint(bytes)
+					return err
+				})
+			}}
+		}
+		return errors.Join(
+			b.contest(byCPU, 3, squash.byCPU(), export.byCPU()),
+			b.contest(listing, 3,
+				sizing("unionkit", func() (int64, error) {
+					result, err := whiteout.SquashChanges(ctx, layers, opts)
+					return result.Size, err
+				}),
+				sizing("our Squash, to nowhere", func() (int64, error) {
+					result, err := whiteout.Squash(ctx, io.Discard, layers, opts)
+					return result.Size, err
+				})))
+	})
+}
+
 func (b *bench) recipe() error {
 	for _, l := range b.bySize() {
 		withRecipe := func(dir string, blob *os.File, lowers []string) error {

@@ -120,10 +120,10 @@ func run(c *config) error {
 
 func (b *bench) all() error {
 	// The groups by their usual filesystem.
-	tmpfs := []func() error{b.pull, b.deepPull, b.inflate, b.commit, b.export, b.recipe, b.oneCore, b.scale, b.peakMemory}
-	ext4 := []func() error{b.apply, b.diff, b.scan, b.deferredPut, b.lookup, b.stress}
+	tmpfs := []func() error{b.pull, b.deepPull, b.inflate, b.commit, b.export, b.squash, b.recipe, b.oneCore, b.scale, b.peakMemory}
+	ext4 := []func() error{b.apply, b.scan, b.deferredPut, b.lookup, b.stress}
 	disks := []func() error{b.durablePull, b.besideNeighbour, b.deepPull, b.merge}
-	both := []func() error{b.remove, b.usage, b.oneMount}
+	both := []func() error{b.diff, b.remove, b.usage, b.oneMount}
 	groups := map[string][]func() error{"tmpfs": slices.Concat(tmpfs, both), "ext4": slices.Concat(disks, ext4, both), "xfs": disks}[b.fsType]
 	if len(b.filesystems) > 0 {
 		groups = slices.Concat(tmpfs, ext4, both, []func() error{b.durablePull, b.besideNeighbour, b.merge})
