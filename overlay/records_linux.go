@@ -166,7 +166,7 @@ func (s Stack) checkUpper(ctx context.Context, r recordedDir) error {
 		return nil
 	case s.FUSEProgram != "" && (len(s.UIDMap) > 0 || r.IDMappedLowers):
 		return errMapsUpperTwice
-	case len(s.UIDMap) > 0 && !(record.SameIDMap(s.UIDMap, r.UIDMap) && record.SameIDMap(s.GIDMap, r.GIDMap)):
+	case len(s.UIDMap) > 0 && (!record.SameIDMap(s.UIDMap, r.UIDMap) || !record.SameIDMap(s.GIDMap, r.GIDMap)):
 		return invalidf("it holds host ids for UIDMap %v and GIDMap %v; give those", r.UIDMap, r.GIDMap)
 	}
 	return nil

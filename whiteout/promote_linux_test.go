@@ -16,7 +16,9 @@ import (
 	"gotest.tools/v3/assert"
 
 	"github.com/unionkit/unionkit/internal/layertest"
+	"github.com/unionkit/unionkit/internal/record"
 	"github.com/unionkit/unionkit/internal/testenv"
+	"github.com/unionkit/unionkit/overlay"
 	"github.com/unionkit/unionkit/whiteout"
 )
 
@@ -142,6 +144,12 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 		{"made with an old time", "cp -p a c ;; : >>c", save + "b", "", "a data=a, b data=H, c data=a"},
 		{"replaced and deleted", save + "a", "rm a", "", "a data=H, b data=b"},
 		{"renamed and edited, beside a new file", "mv a c; printf S >c", save + "b", "[{A c}]", "b data=H, c data=S"},
+		{"linked, beside a new file", "ln a c", save + "b", "[{A c}]", "a data=a, b data=H, c hard=a"},
+		{"renamed and backdated", "mv a c; touch -d 2001-01-01 c", save + "b", "[{A c}]", "b data=H, c data=a"},
+		{"renamed and copied back", "mv a c; cp -p c a", save + "b", "[{A c}]", "a data=a, b data=H, c data=a"},
+		{"renamed from an edit", "mv a c", save + "a", "[{D a} {A c}]", "b data=b, c data=a"},
+		{"renamed and deleted", "mv a c", "rm a", "[{A c}]", "b data=b, c data=a"},
+		{"an old time against a chmod", "cp -p b a", "chmod 644 a", "[{C a}]", "a data=b, b data=b"},
 		{"both edit", "printf S >a; printf S >b", "printf H >a", "[{C a}]", "a data=S, b data=S"},
 		{"edited in an earlier layer", "printf S >a ;; : >>a", save + "a", "[{C a}]", "a data=S, b data=b"},
 		{"both add", "printf S >c", "printf H >c", "[{C c}]", "a data=a, b data=b, c data=S"},
@@ -154,6 +162,7 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 	}
 	inDirs := []struct{ name, sandbox, host, conflicts, want string }{
 		{"one directory", "printf S >d/n", "rm d/f; : >d/m", "", "d/, d/m, d/n data=S, d/s/, d/s/g data=g, e/, e/h data=h"},
+		{"made and thinned", "mkdir n; : >n/x; : >n/y ;; rm n/x", ": >z", "", dirs + ", n/, n/y, z"},
 		{"idle in a deleted directory", ": >>d/s/g", "rm -r d", "", "e/, e/h data=h"},
 		{"edited in a deleted directory", "printf S >d/f", "rm -r d", "[{A d}]", "d/, d/f data=S, e/, e/h data=h"},
 		{"deleted around an edit", "rm -r d", "printf H >d/s/g", "[{D d/s/g}]", "e/, e/h data=h"},
@@ -171,6 +180,14 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 	}
 	eachOverlay(t, func(t *testing.T, format whiteout.Format) {
 		for _, c := range cases {
+			start := func(t *testing.T) *project {
+				p := newProject(t, format, projectFiles)
+				if format == whiteout.Overlay { // as it must be while the host edits
+					p.mountOptions = ",metacopy=off,redirect_dir=off,index=off"
+				}
+				p.run(c.sandbox)
+				return p
+			}
 			check := func(t *testing.T, p *project) {
 				shell(t, p.host, c.host)
 				before := p.hostTree()
@@ -186,15 +203,13 @@ func TestPromoteBesideTheHostsEdits(t *testing.T) {
 				assert.Equal(t, p.hostTree().String(), c.want)
 			}
 			t.Run(c.name, func(t *testing.T) {
-				p := newProject(t, format, projectFiles)
-				p.run(c.sandbox)
-				check(t, p)
+				check(t, start(t))
 			})
 			// Merging makes links to the files, and copying them to another disk makes new ones.
 			for _, how := range []string{"linked", "copied"} {
 				t.Run(c.name+", merged and "+how, func(t *testing.T) {
-					p := newProject(t, format, projectFiles)
-					p.run(c.sandbox)
+					p := start(t)
+					p.blind = how == "linked"
 					if how == "copied" {
 						p.dir = newStackInMemory(t, format).dir
 					}
@@ -275,6 +290,20 @@ func TestPromoteRefuses(t *testing.T) {
 
 	p.lowers = []string{p.newDir(), p.host}
 	refused(p, overwrite, fs.ErrInvalid)
+}
+
+func TestPromotedLayerIsNotUsedAgain(t *testing.T) {
+	testenv.NeedRoot(t)
+	p := newProject(t, whiteout.Overlay, projectFiles)
+	p.run("printf 1 >n")
+	for range 2 { // two trees with one inode number
+		tree := p.newDir()
+		testenv.Tmpfs(t, tree, "size=1m")
+		assert.Equal(t, fmt.Sprint(must(whiteout.Promote(t.Context(), tree, p.snapshots(), whiteout.PromoteOptions{})).Changes), "[{A n}]")
+		record.NextTick()
+	}
+	assert.ErrorIs(t, overlay.Stack{Lowers: []string{p.host}, Upper: p.lowers[0], Work: p.newDir()}.Mount(t.Context(), p.newDir()), record.ErrPromoted)
+	assert.ErrorIs(t, whiteout.Merge(t.Context(), p.newPath(), p.snapshots(), whiteout.ConvertOptions{}), record.ErrPromoted)
 }
 
 func TestPromoteAsAnOrdinaryUser(t *testing.T) {

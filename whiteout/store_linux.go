@@ -104,6 +104,9 @@ func (opts *ConvertOptions) forSink(ctx context.Context, dir string, layers []st
 	own.Below |= lowest.Below
 	for index, path := range layers {
 		source := sources.Record(index)
+		if source.PromotedTo != 0 {
+			return unpack.Options{}, fmt.Errorf("%s: %w", path, record.ErrPromoted)
+		}
 		if own.Begun.IsZero() || !source.Begun.IsZero() && source.Begun.Before(own.Begun) {
 			own.Begun = source.Begun
 		}

@@ -175,7 +175,7 @@ func (b *box) close() {
 }
 
 // recover lists the snapshots, and finishes what a killed process had begun.
-func (b *box) recover(ctx context.Context) error {
+func (b *box) recover(ctx context.Context, overwrite bool) error {
 	if err := whiteout.Sweep(ctx, b.dir); err != nil {
 		return err
 	}
@@ -189,7 +189,7 @@ func (b *box) recover(ctx context.Context) error {
 	switch {
 	case wasPromoting:
 		say("finishing a promote that was cut short")
-		return b.promote(ctx, os.Stderr, false)
+		return b.promote(ctx, os.Stderr, overwrite)
 	case exists(b.dir + workDir):
 		if err := b.awaitKilledRun(ctx); err != nil {
 			return err

@@ -171,6 +171,20 @@ func TestUsersOwnEditsSurvive(t *testing.T) {
 	})
 }
 
+func TestHalfDonePromoteCannotBeDiscarded(t *testing.T) {
+	testenv.NeedRoot(t)
+	testenv.NeedProgram(t, "chattr")
+	u := newUser(t)
+	u.run("echo theirs >src/edited; rm deleted")
+	u.shell("chattr +i src")
+	got := u.try("promote")
+	u.shell("chattr -i src; test ! -e deleted; echo mine >src/edited")
+	assert.Assert(u, is.Contains(got.stderr, "will try again"))
+	u.expectRefusal("partly promoted", "discard")
+	u.sandbox("promote", "-force")
+	assert.Equal(u, u.shell("cat src/edited; ls -A"), "theirs\n.git\nsrc\n")
+}
+
 func TestMistakesAreExplained(t *testing.T) {
 	u := newUser(t)
 	u.expectRefusal("inside the project", "changes", "-project", filepath.Dir(u.project))

@@ -34,7 +34,7 @@ func do(ctx context.Context, opts options) (status int, err error) {
 		return 0, err
 	}
 	defer b.close()
-	if err := b.recover(ctx); err != nil {
+	if err := b.recover(ctx, opts.verb == "promote" && opts.force); err != nil {
 		return 0, err
 	}
 	switch opts.verb {
@@ -127,19 +127,8 @@ func (b *box) promote(ctx context.Context, listing io.Writer, overwrite bool) er
 		result, err = whiteout.Promote(ctx, b.project, b.layers(b.snapshots), whiteout.PromoteOptions{Overwrite: overwrite})
 		return err
 	})
-	if errors.Is(err, whiteout.ErrConflict) {
-		for _, conflict := range result.Changes {
-			say("you have also changed %q", conflict.Path)
-		}
-		return errors.Join(errors.New("nothing was promoted; -force overwrites your changes"), b.moveStack(snapshotsDir))
-	}
 	if err != nil {
-		// The snapshots may be used again once the project is wholly old or wholly new.
-		_, unsettled := whiteout.Promote(context.WithoutCancel(ctx), b.project, nil, whiteout.PromoteOptions{})
-		if unsettled != nil {
-			return fmt.Errorf("%w; the next sandbox command will try again", err)
-		}
-		return errors.Join(err, b.moveStack(snapshotsDir))
+		return b.giveUpPromoting(ctx, result.Changes, err)
 	}
 	printChanges(listing, result.Changes)
 	say("promoted %v to %s", snapshot{1, b.snapshots[0].last}, b.project)
@@ -148,4 +137,21 @@ func (b *box) promote(ctx context.Context, listing io.Writer, overwrite bool) er
 	}
 	b.stackDir, b.snapshots = b.dir+snapshotsDir, nil
 	return nil
+}
+
+// giveUpPromoting lets the snapshots be used again, if the project is wholly old or wholly new.
+func (b *box) giveUpPromoting(ctx context.Context, conflicts []whiteout.Change, cause error) error {
+	for _, conflict := range conflicts {
+		say("you have also changed %q", conflict.Path)
+	}
+	_, unsettled := whiteout.Promote(context.WithoutCancel(ctx), b.project, nil, whiteout.PromoteOptions{})
+	switch {
+	case errors.Is(unsettled, whiteout.ErrConflict):
+		return errors.New(`the project is partly promoted; save your changes elsewhere, and finish with "promote -force"`)
+	case unsettled != nil:
+		return fmt.Errorf("%w; the next sandbox command will try again", cause)
+	case len(conflicts) > 0:
+		cause = errors.New("nothing was promoted; -force overwrites your changes")
+	}
+	return errors.Join(cause, b.moveStack(snapshotsDir))
 }

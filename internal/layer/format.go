@@ -26,6 +26,7 @@ const (
 const (
 	OpaqueXattr   = "opaque"
 	OriginXattr   = "origin"
+	MadeXattr     = "made" // ours: the directory is no copy-up, although it has an origin
 	whiteoutXattr = "whiteout"
 	RedirectXattr = "redirect"
 	metacopyXattr = "metacopy"
@@ -111,6 +112,7 @@ type PrivateXattrs struct {
 	Whiteout bool // if the inode is an empty regular file
 	Metacopy bool
 	Origin   bool
+	Made     bool
 	Redirect string
 	// RedirectErr says why there is a redirect whose value is not known.
 	RedirectErr error
@@ -125,7 +127,7 @@ type PrivateXattrs struct {
 }
 
 // MarksCopy reports whether the kernel or fuse-overlayfs made the inode by a copy-up.
-func (p *PrivateXattrs) MarksCopy() bool { return p.Origin || p.FUSEOrigin != "" }
+func (p *PrivateXattrs) MarksCopy() bool { return p.Origin && !p.Made || p.FUSEOrigin != "" }
 
 // SplitXattrs separates stored xattrs into the file's own, unescaped, and the
 // bookkeeping of overlayfs and fuse-overlayfs.
@@ -161,6 +163,8 @@ func (p *PrivateXattrs) add(name string, x Xattr) {
 		p.Metacopy = true
 	case OriginXattr:
 		p.Origin = true
+	case MadeXattr:
+		p.Made = true
 	case RedirectXattr:
 		p.Redirect, p.RedirectErr = x.Value, x.Err
 	case impureXattr, uuidXattr:

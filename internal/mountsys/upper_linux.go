@@ -106,6 +106,9 @@ func (u *Upper) IsNew() bool { return u.isNew }
 // argument has the mount's format, traits and id maps, and says whether it has lowers.
 func (u *Upper) Stamp(mount record.Record) error {
 	r := u.Record
+	if r.PromotedTo != 0 { // Promote would pass over what the mount writes
+		return record.ErrPromoted
+	}
 	if !r.Exists() {
 		r.Format = mount.Format
 	}

@@ -4,7 +4,8 @@ package promote
 // changed a path:
 //
 //   - The host changed a file if its ctime is no earlier than that beginning.
-//   - The layers left a file alone if it is a copy-up with an earlier mtime.
+//   - The layers left a file alone if it is a copy-up with an earlier mtime, and nothing
+//     suggests that they moved it there or set that time.
 //   - The host deleted a file if the layers have a copy-up of it, the tree lacks it, and
 //     the host has changed its directory.
 
@@ -87,12 +88,23 @@ func (p *planner) settleCopiedUp(c *change) (err error) {
 
 // judge is for a copy-up of a file that the host has changed or deleted.
 func (p *planner) judge(c *change) {
-	isIdle := !c.hasNeeded && !p.isSinceBegun(c.shown.ModTime) && !c.shown.Private.Metacopy
-	if c.host != nil {
-		isIdle = isIdle && p.stack.SameAttrs(c.shown, c.host) // or a chmod could be either's
-	}
+	isIdle := p.isIdle(c)
 	c.needed, c.givesWay = !isIdle, isIdle
 	if c.host == nil && c.parent.host.IsDir() { // the directory stands for its contents
 		c.conflicts = []Change{{Path: c.path, Remains: true}}
 	}
+}
+
+// isIdle reports whether the layers have left a copy-up as it was. It is then dropped, so
+// any doubt must make a conflict of it.
+func (p *planner) isIdle(c *change) bool {
+	switch {
+	case c.hasNeeded || p.isSinceBegun(c.shown.ModTime) || c.shown.Private.Metacopy:
+		return false
+	case c.host == nil: // a rename or a link would look the same
+		return c.shown.IsDir() || !p.mayRename && !c.shown.IsLinked()
+	}
+	// Unless the host's mtime shows that it wrote, either may have, as with cp -p. A chmod
+	// could be either's too.
+	return p.isSinceBegun(c.host.ModTime) && p.stack.SameAttrs(c.shown, c.host)
 }

@@ -42,7 +42,9 @@ type planner struct {
 	changes []*change
 	// removed has the host's files that are deleted or replaced.
 	removed []*view.File
-	origins *view.Origins // nil until needed
+	// mayRename says that the layers delete or replace something, as any rename does.
+	mayRename bool
+	origins   *view.Origins // nil until needed
 }
 
 // plan returns the changes that are needed, for layers that were begun at the given time.
@@ -82,6 +84,7 @@ func (p *planner) visitContents(dir *change) error {
 		return err
 	}
 	dir.inherits = (dir.parent == nil || dir.parent.inherits) && !history.Emptied && !history.Renamed
+	p.mayRename = p.mayRename || history.Emptied
 	layers, hostDir := view.AllLayers, dir.host
 	if dir.inherits {
 		layers, hostDir = p.stack.Top(), nil
@@ -118,6 +121,7 @@ func (p *planner) visitName(dir *change, name view.Name) (err error) {
 		return err
 	}
 	c.host, err = p.stack.Lookup(dir.host, name.Name)
+	p.mayRename = p.mayRename || c.shown == nil || c.host != nil && !c.keepsDir() && !c.shown.Private.MarksCopy()
 	switch {
 	case err != nil || c.shown == nil && c.host == nil:
 		return err

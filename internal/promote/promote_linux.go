@@ -39,8 +39,8 @@ type promotion struct {
 	ctx    context.Context
 	opts   Options
 	tree   string
-	root   int // the tree, open and locked
-	inode  uint64
+	root   int    // the tree, open and locked
+	id     uint64 // see identify
 	report []Change
 }
 
@@ -56,16 +56,27 @@ func Run(ctx context.Context, tree string, layers []string, opts Options) ([]Cha
 		return nil, err
 	}
 	defer func() { _ = unix.Flock(root, unix.LOCK_UN) }() // a forked child can delay the last close
-	st, err := dirfd.Inode{FD: root}.Stat()
+	id, err := identify(root)
 	if err != nil {
 		return nil, err
 	}
-	p := &promotion{ctx: ctx, opts: opts, tree: tree, root: root, inode: st.Ino}
+	p := &promotion{ctx: ctx, opts: opts, tree: tree, root: root, id: id}
 	if err := p.resume(); err != nil {
 		return p.report, err
 	}
 	err = p.promote(layers)
 	return p.report, err
+}
+
+// identify adds a tree's time of birth, if it has one, to its inode number, which a tree on
+// another filesystem or a later one may share. A device number would not survive a reboot.
+func identify(root int) (uint64, error) {
+	st, err := dirfd.Inode{FD: root}.Stat()
+	var extended unix.Statx_t
+	if unix.Statx(root, "", unix.AT_EMPTY_PATH, unix.STATX_BTIME, &extended) != nil || extended.Mask&unix.STATX_BTIME == 0 {
+		return st.Ino, err
+	}
+	return st.Ino + uint64(time.Unix(extended.Btime.Sec, int64(extended.Btime.Nsec)).UnixNano()), err
 }
 
 // lock takes the lock that Apply takes on a Flat directory.
@@ -124,7 +135,7 @@ func (p *promotion) unpromoted(layers []string) ([]string, error) {
 			return nil, err
 		case !r.Exists():
 			return nil, fmt.Errorf("%w: %s has no record that this user can see; make it with NewUpper", fs.ErrInvalid, path)
-		case r.PromotedTo == p.inode:
+		case r.PromotedTo == p.id:
 			return layers[:index], nil
 		}
 	}
@@ -185,7 +196,7 @@ func (p *promotion) markPromoted(j *journal) error {
 	if err != nil || !r.Exists() || r.Begun.UnixNano() != j.begun {
 		return err
 	}
-	r.PromotedTo = p.inode
+	r.PromotedTo = p.id
 	if err := record.Write(dir, r); err != nil {
 		return err
 	}

@@ -29,6 +29,9 @@ const version = 2
 // ErrUnfinished is the error for a directory whose writer has not finished.
 var ErrUnfinished = errors.New("the layer is unfinished: it is being written, or its writer was killed; apply it again, or remove it")
 
+// ErrPromoted is the error for a use of a promoted layer that would lose or repeat changes.
+var ErrPromoted = fmt.Errorf("%w: it has been promoted, so its changes are in the tree now; remove it", fs.ErrInvalid)
+
 // A Format is a name that whiteout.ParseFormat takes.
 type Format string
 
@@ -45,9 +48,11 @@ type Traits uint8
 const (
 	// FUSE says that fuse-overlayfs wrote the layer, with marks that the kernel ignores.
 	FUSE Traits = 1 << iota
-	// Redirects, Metacopy and Index say that it has been the upper of such a mount.
+	// Redirects says that it has been the upper of a mount with redirect_dir=on.
 	Redirects
+	// Metacopy says the same of metacopy=on.
 	Metacopy
+	// Index says the same of index=on.
 	Index
 	// ForeignMarks says that its files have xattrs which fuse-overlayfs would obey.
 	ForeignMarks
@@ -76,7 +81,7 @@ type Record struct {
 	IDMappedLowers bool
 	// Begun is when an upper was made, or the oldest of those merged into the layer.
 	Begun time.Time
-	// PromotedTo is the inode of the tree that the layer and those below it were written into.
+	// PromotedTo identifies the tree that the layer and those below it were written into.
 	PromotedTo uint64
 }
 
@@ -182,8 +187,8 @@ func (r *Record) add(word string) bool {
 		r.Begun = time.Unix(0, nanoseconds)
 		return err == nil
 	case "promoted":
-		inode, err := strconv.ParseUint(value, 10, 64)
-		r.PromotedTo = inode
+		tree, err := strconv.ParseUint(value, 10, 64)
+		r.PromotedTo = tree
 		return err == nil
 	}
 	return r.Own.add(word)

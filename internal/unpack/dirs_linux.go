@@ -148,7 +148,7 @@ func (s *Sink) LeaveDir(dir tree.Dir) error {
 	delete(s.dirs, dir.Node)
 	switch {
 	case !s.isFlat():
-		err = s.writeOpacity(inode, plan)
+		err = s.writeOpacity(inode, plan, state)
 	case dir.Emptied && state.before != nil:
 		err = s.removeOthers(dir.Node, opened.fd)
 	}
@@ -192,7 +192,7 @@ func (s *Sink) restoreDir(n *tree.Node, dir dirfd.Inode, before *layer.Attrs) er
 	return err
 }
 
-func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity) error {
+func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity, state *dirState) error {
 	var err error
 	f := s.opts.Format
 	switch {
@@ -201,6 +201,10 @@ func (s *Sink) writeOpacity(dir dirfd.Inode, plan opacity) error {
 	case plan.hasStrayWhiteouts && len(s.opacities) > 0: // not the root, which overlay always merges
 		// If no lower has the directory, overlay lists its whiteouts unless it is a copy.
 		err = markAsCopy(f, dir)
+		wasMadeInSnapshot := !s.opts.Record.Begun.IsZero() && state.listed != nil && !state.listed.CopiedUp
+		if err == nil && wasMadeInSnapshot && f.IsOverlay() {
+			err = dir.SetXattr(f.Xattr(layer.MadeXattr), "")
+		}
 	}
 	if isRefusal(err) {
 		return fmt.Errorf("the marker that hides lower files %w: %w", layer.ErrLoss, err)

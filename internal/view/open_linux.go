@@ -250,7 +250,7 @@ func (v *View) checkWholeTrees() error {
 // examine learns what a layer's filesystem and the xattrs of its root say about it.
 func (v *View) examine(l *stackLayer) error {
 	if l.record.PromotedTo != 0 && l.record.Traits()&(record.Redirects|record.Metacopy) != 0 {
-		return fmt.Errorf("%w: it has been promoted, and may refer to what its tree held before; remove it", fs.ErrInvalid)
+		return record.ErrPromoted // and it may refer to what the tree held before
 	}
 	if l.format == layer.Overlay {
 		if err := v.checkTrustedXattrs(); err != nil {
