@@ -21,6 +21,9 @@ type ApplyOptions struct {
 	// lowers is ErrNeedsLowers. Flat ignores both.
 	Lowers []string
 	Base   bool
+	// FUSE says that fuse-overlayfs will mount the stack, so that Lowers may be in any
+	// mixture of the formats, as other programs write them for it.
+	FUSE bool
 	// GuessParents is for layers that are unpacked in parallel, with neither Lowers nor
 	// Base. It allows a directory that the layer uses without listing it, which
 	// ApplyResult.GuessedParents then tells of.

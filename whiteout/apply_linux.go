@@ -53,7 +53,7 @@ func newApplication(ctx context.Context, dir string, opts ApplyOptions) (*applic
 	}
 	a := &application{ctx: ctx, opts: opts, irregular: layer.Irregularities{Strict: opts.Strict}}
 	a.sinkOpts = unpack.Options{
-		Format: opts.Format.onDisk(), Lowers: opts.Lowers, Base: opts.Base, GuessParents: opts.GuessParents, ApplyRoot: opts.ApplyRoot,
+		Format: opts.Format.onDisk(), Lowers: opts.Lowers, FUSE: opts.FUSE, Base: opts.Base, GuessParents: opts.GuessParents, ApplyRoot: opts.ApplyRoot,
 		IDs: ids, IDMappedLowers: opts.IDMappedLowers, AllowLoss: opts.AllowLoss, SharedStore: opts.SharedStore,
 		NoSync: opts.NoSync, Workers: opts.Workers, Record: own,
 		Budget: &layer.Budget{Limits: limits}, Irregular: &a.irregular,
@@ -117,7 +117,7 @@ func (opts *ApplyOptions) agreeWith(below record.Record) error {
 		return err
 	}
 	opts.Format = cmp.Or(opts.Format, recorded)
-	if opts.Format != recorded && below.Own&record.FUSE == 0 { // fuse-overlayfs mixes the formats
+	if opts.Format != recorded && !opts.FUSE && below.Own&record.FUSE == 0 { // fuse-overlayfs mixes the formats
 		return fmt.Errorf("has the format %v, not %v", recorded, opts.Format)
 	}
 	isShifted := len(below.UIDMap)+len(below.GIDMap) > 0

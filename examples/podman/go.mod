@@ -8,6 +8,7 @@ require (
 	github.com/unionkit/unionkit v0.0.0-00010101000000-000000000000
 	github.com/sirupsen/logrus v1.10.2
 	go.podman.io/storage v1.65.1
+	golang.org/x/sys v0.49.0
 	gotest.tools/v3 v3.5.2
 )
 
@@ -38,7 +39,6 @@ require (
 	github.com/vbatts/tar-split v0.12.3 // indirect
 	go.yaml.in/yaml/v3 v3.0.5 // indirect
 	golang.org/x/sync v0.24.0 // indirect
-	golang.org/x/sys v0.49.0 // indirect
 )
 
 replace github.com/unionkit/unionkit => ../..

@@ -5,6 +5,7 @@ package podman
 import (
 	"bytes"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
 	"testing"
@@ -90,6 +91,36 @@ func TestTakeoverOfAContainerWithIDMap(t *testing.T) {
 				}
 			})
 		})
+	}
+}
+
+func TestOwnersOutsideTheIDMap(t *testing.T) {
+	eachWayToMap(t, func(t *testing.T, dir string, _ bool, options ...string) {
+		s := openStore(t, dir, Name, options...)
+		container, root := s.run(t, s.mustPull(t, "", "f uid=70000 gid=5", "link hard=f uid=70000 gid=5"), withIDMap())
+		assert.Equal(t, layertest.Snapshot(t, root).String(), "f uid=65534 gid=100005, link hard=f")
+		if options == nil {
+			writeAs(t, root+"/new", 0)
+			commit, err := s.Push(container.LayerID)
+			assert.NilError(t, err)
+			defer commit.Close()
+			_, err = io.ReadAll(commit)
+			assert.ErrorContains(t, err, "not in the id map")
+		}
+	})
+}
+
+// A tar that an ordinary user has made gives its root to that user.
+func TestImageRootOfAnotherOwner(t *testing.T) {
+	testenv.NeedKernel(t, testenv.IDMappedLowers)
+	for _, driver := range []string{stock, Name} {
+		s := openStore(t, testenv.LoopDir(t, "ext4"), driver)
+		top := s.mustPull(t, "", "./ uid=100000 gid=100000", "f uid=5")
+		_, root := s.run(t, top, nil)
+		assert.Equal(t, layertest.Snapshot(t, root)["."].UID, uint32(0), driver)
+		_, root = s.run(t, top, withIDMap())
+		tree := layertest.Snapshot(t, root)
+		assert.DeepEqual(t, []uint32{tree["."].UID, tree["f"].UID}, []uint32{100000, 100005})
 	}
 }
 

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
+	"path/filepath"
 	"syscall"
 
 	graphdriver "go.podman.io/storage/drivers"
@@ -56,10 +56,16 @@ func (d *driver) mapsAtMount(l layerstore.Layer, mappings *idtools.IDMappings) (
 	if len(l.Lowers) == 0 {
 		return true, nil
 	}
-	// The container may be older than the kernel, or than this release.
+	// The container may be older than the kernel, or than this release. The owner alone
+	// does not tell, since a layer's tar can give its root to anyone.
 	owner, err := hostmount.Owner(l.Lowers[0])
-	onCopy := owner == hostmount.RootID(ids.UIDs) && (owner != 0 || l.Shifted)
-	return !onCopy, err
+	if err != nil || owner != hostmount.RootID(ids.UIDs) {
+		return true, err
+	}
+	var lowerDir syscall.Stat_t
+	err = syscall.Stat(filepath.Dir(l.Lowers[0]), &lowerDir)
+	wasPulledMapped := lowerDir.Gid != 0 && lowerDir.Gid == hostmount.RootID(ids.GIDs)
+	return !l.Shifted && !wasPulledMapped, err
 }
 
 func (d *driver) Get(id string, options graphdriver.MountOpts) (string, error) {
@@ -86,6 +92,9 @@ func (d *driver) Get(id string, options graphdriver.MountOpts) (string, error) {
 	} else {
 		stack.Lowers, stack.Upper, stack.Work = l.Lowers, l.Diff, l.Work
 		stack.Volatile = stack.Volatile || options.Volatile && (d.store.FUSE || d.features.Volatile == nil)
+		// The stock driver leaves the index to the kernel's default, and it holds writes to hard links.
+		_, noIndex := os.Lstat(l.Work + "/index")
+		stack.Index = stack.Index || noIndex == nil && !d.store.FUSE && !stack.UserXattr
 	}
 	if err := d.mapIDs(l, &stack, idtools.NewIDMappingsFromMaps(options.UidMaps, options.GidMaps)); err != nil {
 		return "", err
@@ -100,34 +109,31 @@ func (d *driver) Get(id string, options graphdriver.MountOpts) (string, error) {
 // first that the driver hears of them.
 func (d *driver) mapIDs(l layerstore.Layer, stack *overlay.Stack, mappings *idtools.IDMappings) error {
 	mapped, err := d.mapsAtMount(l, mappings)
-	if err != nil || !mapped {
-		return err
-	}
-	ids := idMaps(mappings)
-	stack.UIDMap, stack.GIDMap = ids.UIDs, ids.GIDs
-	switch {
-	case stack.Upper == "":
-		return nil
-	case d.store.FUSE:
-		err = unmapRoot(l.Diff, ids)
-	default:
-		err = d.store.MapUpper(ctx, l, ids)
-	}
 	if err != nil {
 		return err
 	}
-	return ids.Restrict(l.Dir)
-}
-
-// unmapRoot is for fuse-overlayfs, which maps the upper's ids too. The stock driver
-// gives the upper's root to a host id all the same, so that it shows as nobody's.
-func unmapRoot(upper string, ids layerstore.IDs) error {
-	owner, err := hostmount.Owner(upper)
-	isContainerID := func(m whiteout.IDMap) bool { return owner >= m.ContainerID && owner-m.ContainerID < m.Size }
-	if err != nil || owner != hostmount.RootID(ids.UIDs) || slices.ContainsFunc(ids.UIDs, isContainerID) {
+	ids := idMaps(mappings)
+	if mapped {
+		stack.UIDMap, stack.GIDMap = ids.UIDs, ids.GIDs
+	}
+	switch {
+	case stack.Upper == "":
+		return nil
+	case !mapped:
+		return giveToRoot(l.Diff, ids)
+	case d.store.FUSE: // which maps the upper's ids too, although the stock driver gives its root a host id
+		return errors.Join(giveToRoot(l.Diff, layerstore.IDs{}), ids.Restrict(l.Dir))
+	}
+	if err := d.store.MapUpper(ctx, l, ids); err != nil {
 		return err
 	}
-	return os.Chown(upper, 0, 0)
+	return errors.Join(giveToRoot(l.Diff, ids), ids.Restrict(l.Dir))
+}
+
+// giveToRoot does what the stock driver does at every mount: whoever owns an image's
+// root directory, the container's root owns that of the container.
+func giveToRoot(upper string, ids layerstore.IDs) error {
+	return os.Chown(upper, int(hostmount.RootID(ids.UIDs)), int(hostmount.RootID(ids.GIDs)))
 }
 
 // mount trusts what a volatile mount has left, as podman's own driver does: podman

@@ -87,6 +87,39 @@ func TestStoreMovesToFUSE(t *testing.T) {
 	}
 }
 
+// For fuse-overlayfs the stock driver writes another format than for the kernel, and records neither.
+func TestTakeoverOfMixedFormatsOnFUSE(t *testing.T) {
+	for name, lowersOptions := range map[string][]string{"kernel": nil, "FUSE": {fuseOption(t)}} {
+		for _, opensFirst := range []string{Name, stock} {
+			if name == "kernel" && opensFirst == Name {
+				continue // TestStoreMovesToFUSE
+			}
+			dir := storetest.TempDir(t)
+			s := openStore(t, dir, opensFirst, lowersOptions...)
+			s.Close(t)
+			s = openStore(t, dir, stock, lowersOptions...)
+			base := s.mustPull(t, "", "e/ mode=777", "l link=real", "o/", "o/old", "real/", "real/w data=kept")
+			middle := s.mustPull(t, base, ".wh.e", ".wh.l", "o/", "o/.wh..wh..opq", "o/kept")
+			s.Close(t)
+			openStore(t, dir, stock, fuseOption(t)).Close(t)
+
+			s = openStore(t, dir, Name, fuseOption(t))
+			s.Create(t, "new", s.mustPull(t, middle, "e/y", "l/w data=new", "o/new"))
+			assert.Equal(t, storetest.Shows(t, s, "new"), "e/, e/y, l/, l/w data=new, o/, o/kept, o/new, real/, real/w data=kept")
+		}
+	}
+}
+
+// The option stands in for a kernel whose default it is.
+func TestTakeoverWithAnIndex(t *testing.T) {
+	dir := testenv.LoopDir(t, "ext4")
+	s := openStore(t, dir, stock, "overlay.mountopt=index=on")
+	s.Create(t, "old", s.mustPull(t, "", "a data=old", "b hard=a"))
+	assert.NilError(t, os.WriteFile(s.Start(t, "old")+"/a", []byte("new"), 0o644))
+	s.Close(t)
+	assert.Equal(t, storetest.Shows(t, openStore(t, dir, Name), "old"), "a data=new, b hard=a")
+}
+
 func TestContainerStartsAfterItsFUSEServerEnded(t *testing.T) {
 	s := newStore(t, Name, fuseOption(t))
 	s.Create(t, "container", s.mustPull(t, "", "f"))

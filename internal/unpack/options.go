@@ -22,6 +22,7 @@ type Options struct {
 	Format layer.Format
 	// Lowers is what lies below: for Flat, the directory itself.
 	Lowers         []string
+	FUSE           bool
 	Base           bool
 	GuessParents   bool
 	ApplyRoot      bool

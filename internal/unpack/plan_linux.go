@@ -39,7 +39,7 @@ type planner struct {
 func (p *planner) start(ctx context.Context, store tree.Store, opts Options) (err error) {
 	p.ctx, p.opts, p.euid, p.dirs = ctx, opts, os.Geteuid(), map[*tree.Node]*dirState{}
 	p.losses = lossLog{allowed: opts.AllowLoss | ForeignXattrs | Times, budget: opts.Budget}
-	p.lowers, err = view.Open(ctx, view.Options{Format: opts.Format, Layers: opts.Lowers, Budget: opts.Budget, Lazy: true})
+	p.lowers, err = view.Open(ctx, view.Options{Format: opts.Format, FUSE: opts.FUSE, Layers: opts.Lowers, Budget: opts.Budget, Lazy: true})
 	if err != nil {
 		return err
 	}
@@ -228,7 +228,7 @@ func (p *planner) innermostOpacity() *opacity { return &p.opacities[len(p.opacit
 // nowhere else; and if there is a marker further down, a whiteout for each name.
 func (p *planner) planOpacity(dir tree.Dir) (opacity, error) {
 	plain := opacity{opaque: dir.Opaque}
-	if p.opts.Format != layer.AUFS || len(p.opts.Lowers) == 0 {
+	if p.opts.Format != layer.AUFS || p.opts.FUSE || len(p.opts.Lowers) == 0 {
 		return plain, nil
 	}
 	if dir.Node == p.tree.Root() {

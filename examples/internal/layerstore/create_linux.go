@@ -75,7 +75,7 @@ func (s *Store) fill(ctx context.Context, l, parent Layer, opts CreateOptions) e
 
 // complete adds the store's settings to opts.
 func (s *Store) complete(opts whiteout.ApplyOptions) whiteout.ApplyOptions {
-	opts.Format, opts.Base, opts.NoSync = s.Format, len(opts.Lowers) == 0, s.NoSync
+	opts.Format, opts.FUSE, opts.Base, opts.NoSync = s.Format, s.FUSE, len(opts.Lowers) == 0, s.NoSync
 	return opts
 }
 
@@ -111,35 +111,6 @@ func (s *Store) Unpack(ctx context.Context, staged string, tar io.Reader, opts w
 // Install is the second half of Pull: it moves what Unpack made into an empty layer.
 func (s *Store) Install(id, staged string) error {
 	return s.whileUnused(id, func(l Layer) error { return s.install(l, staged) })
-}
-
-// Shift makes an empty layer show the files below it with the host ids of to, in
-// place of those of from. It copies them, for hosts that cannot map a mount's ids.
-func (s *Store) Shift(ctx context.Context, id string, from, to IDs) error {
-	return s.rebuild(ctx, id, func(l Layer, staged string) error {
-		tar := pipe(func(w io.Writer) error {
-			_, err := whiteout.Export(ctx, w, l.Stack(), whiteout.DiffOptions{Format: s.Format, FUSE: s.FUSE, UIDMap: from.UIDs, GIDMap: from.GIDs})
-			return err
-		})
-		defer tar.Close()
-		opts := whiteout.ApplyOptions{UIDMap: to.UIDs, GIDMap: to.GIDs, ApplyRoot: true}
-		if _, err := whiteout.Apply(ctx, staged+"/diff1", tar, s.complete(opts)); err != nil {
-			return err
-		}
-		return s.newUpper(ctx, staged+"/diff", whiteout.ApplyOptions{UIDMap: to.UIDs, GIDMap: to.GIDs, Lowers: []string{staged + "/diff1"}})
-	})
-}
-
-// MapUpper readies a layer for a mount that maps the ids of its lowers: the root of
-// a layer that is still unused goes to the container's owners.
-func (s *Store) MapUpper(ctx context.Context, l Layer, ids IDs) error {
-	err := s.rebuild(ctx, l.ID, func(l Layer, staged string) error {
-		return s.newUpper(ctx, staged+"/diff", whiteout.ApplyOptions{Lowers: l.Lowers, UIDMap: ids.UIDs, GIDMap: ids.GIDs, IDMappedLowers: true})
-	})
-	if errors.Is(err, errUsed) {
-		return nil
-	}
-	return err
 }
 
 // rebuild gives an empty layer the directories that build makes in staged. That lies

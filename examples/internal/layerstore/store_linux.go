@@ -49,19 +49,6 @@ type Store struct {
 	mounts *unionmount.Manager
 }
 
-// IDs map a layer's ids to the host's. The zero value changes none.
-type IDs struct{ UIDs, GIDs []whiteout.IDMap }
-
-// Restrict lets only the owner and the containers' root group enter dir.
-func (ids IDs) Restrict(dir string) error {
-	for _, m := range ids.GIDs {
-		if m.ContainerID == 0 {
-			return errors.Join(os.Chown(dir, -1, int(m.HostID)), os.Chmod(dir, 0o710))
-		}
-	}
-	return os.Chmod(dir, 0o700)
-}
-
 // A Layer is one layer's place in the store.
 type Layer struct {
 	ID, Parent              string
