@@ -139,14 +139,18 @@ func giveToRoot(upper string, ids layerstore.IDs) error {
 // mount trusts what a volatile mount has left, as podman's own driver does: podman
 // asks for one only where the container need not survive a crash.
 func (d *driver) mount(l layerstore.Layer, stack overlay.Stack) error {
+	if stack.Upper != "" && isTopMounted(stack.Lowers) {
+		if err := padLowers(l, &stack); err != nil {
+			return err
+		}
+	}
 	err := d.store.Get(ctx, l, stack, stack.Upper != "")
 	if errors.Is(err, syscall.EBUSY) && stack.Upper == "" && !l.Borrowed {
 		// The container's mount lives on where this process cannot see it. Check would
-		// take the refusal for damage, and it is only the topmost lower that is refused.
-		if err := os.MkdirAll(l.Dir+"/empty", 0o700); err != nil {
+		// take the refusal for damage.
+		if err := padLowers(l, &stack); err != nil {
 			return err
 		}
-		stack.Lowers = append([]string{l.Dir + "/empty"}, stack.Lowers...)
 		return d.store.Get(ctx, l, stack, false)
 	}
 	marker, isMountError := errors.AsType[*unionmount.Error](err)
@@ -157,6 +161,22 @@ func (d *driver) mount(l layerstore.Layer, stack overlay.Stack) error {
 		return err
 	}
 	return d.store.Get(ctx, l, stack, true)
+}
+
+func isTopMounted(lowers []string) bool {
+	if len(lowers) == 0 {
+		return false
+	}
+	mounted, _ := layerstore.Layer{Target: filepath.Dir(lowers[0]) + "/merged"}.Mounted() // Mount will say what is wrong
+	return mounted
+}
+
+// padLowers puts an empty directory on top of them, since Mount refuses a topmost lower
+// that another mount may write to. podman counts on that being allowed: it mounts even an
+// image's layers writable, and builds on them meanwhile.
+func padLowers(l layerstore.Layer, stack *overlay.Stack) error {
+	stack.Lowers = append([]string{l.Dir + "/empty"}, stack.Lowers...)
+	return os.MkdirAll(stack.Lowers[0], 0o700)
 }
 
 func (d *driver) Put(id string) error { return d.store.Put(ctx, id) }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
 	"strings"
 	"sync"
 	"testing"
@@ -243,6 +244,13 @@ func testBusyMountIsDetached(t *testing.T, options ...string) {
 	_, err = s.store.Unmount(container.ID, false)
 	assert.NilError(t, err)
 	assert.NilError(t, s.store.DeleteContainer(container.ID))
+
+	user.Close()
+	s.Close(t)
+	s = openStore(t, filepath.Dir(s.store.GraphRoot()), Name, options...)
+	left, err := filepath.Glob(s.store.GraphRoot() + "/overlay/tempdirs/*")
+	assert.NilError(t, err)
+	assert.Equal(t, len(left), 0, left)
 }
 
 // podman opens the store's own directory to everyone once a container has an id map.

@@ -28,7 +28,7 @@ func (s *Store) Discard(ctx context.Context, id string) (finish func() error, er
 	err = s.remove(ctx, id, func(string) bool { return true }, func(dir string) error {
 		temp, err := s.NewTemp()
 		if err == nil {
-			finish = func() error { return temp.Remove(ctx) }
+			finish = func() error { return removeOrLeave(ctx, temp) }
 			err = os.Rename(dir, temp.Dir+"/layer")
 		}
 		if err != nil { // as on a full disk
@@ -37,6 +37,14 @@ func (s *Store) Discard(ctx context.Context, id string) (finish func() error, er
 		return nil
 	})
 	return finish, err
+}
+
+// removeOrLeave leaves to a later Sweep what a detached fuse-overlayfs is still serving.
+func removeOrLeave(ctx context.Context, temp *Temp) error {
+	if err := temp.Remove(ctx); !errors.Is(err, whiteout.ErrInUse) {
+		return err
+	}
+	return nil
 }
 
 func (s *Store) remove(ctx context.Context, id string, abandoned func(id string) bool, dispose func(dir string) error) error {
