@@ -1,6 +1,7 @@
 package aufs
 
 import (
+	"context"
 	"os"
 	"regexp"
 	"slices"
@@ -59,7 +60,7 @@ func (k *fakeKernel) detach(string) error {
 	return nil
 }
 
-func (k *fakeKernel) uppers() (uppers []string) {
+func (k *fakeKernel) uppers(context.Context) (uppers []string, _ error) {
 	if k.onUppers != nil {
 		k.onUppers()
 	}
@@ -68,7 +69,7 @@ func (k *fakeKernel) uppers() (uppers []string) {
 			uppers = append(uppers, strings.TrimSuffix(m.branches[0], "=rw"))
 		}
 	}
-	return uppers
+	return uppers, nil
 }
 
 func (k *fakeKernel) mount(call unionmount.Call) error {

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -17,6 +16,7 @@ import (
 	"github.com/unionkit/unionkit/internal/dirfd"
 	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/internal/record"
+	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
 )
 
@@ -26,8 +26,8 @@ type kernel interface {
 	mount(unionmount.Call) error
 	top(target string) (mountsys.Point, error)
 	detach(target string) error
-	// uppers returns the writable top branches of all mounts, in any namespace.
-	uppers() []string
+	// uppers returns the writable branches of all mounts.
+	uppers(ctx context.Context) ([]string, error)
 }
 
 type linux struct{}
@@ -35,7 +35,19 @@ type linux struct{}
 func (linux) mount(call unionmount.Call) error          { return call.Do() }
 func (linux) top(target string) (mountsys.Point, error) { return mountsys.StatPoint(target) }
 func (linux) detach(target string) error                { return unix.Unmount(target, unix.MNT_DETACH) }
-func (linux) uppers() []string                          { return listUppers("/sys/fs/aufs") }
+
+func (linux) uppers(ctx context.Context) (uppers []string, _ error) {
+	mounts, err := procmounts.All()
+	if err != nil {
+		return nil, err
+	}
+	err = mountsys.EachAUFSBranch(ctx, mounts, func(_ string, branch mountsys.AUFSBranch) {
+		if branch.Writable {
+			uppers = append(uppers, branch.Path)
+		}
+	})
+	return uppers, err
+}
 
 func (s Stack) mount(ctx context.Context, target string) error {
 	return s.mountWith(ctx, linux{}, target)
@@ -401,19 +413,11 @@ func awaitUnused(ctx context.Context, k kernel, dir string) error {
 		upperID, err := identify(upper)
 		return err == nil && upperID == id
 	}
-	return mountsys.AwaitUnused(ctx, func() bool { return slices.ContainsFunc(k.uppers(), isDir) })
-}
-
-// listUppers reads aufs's directory in sysfs, where each mount has its top branch as
-// PATH=PERMISSION. A mount that ends or is remounted meanwhile is left out.
-func listUppers(sysfs string) (uppers []string) {
-	files, _ := filepath.Glob(sysfs + "/si_*/br0") // fails only for a bad pattern
-	for _, file := range files {
-		text, _ := os.ReadFile(file)
-		end := strings.LastIndexByte(string(text), '=')
-		if end > 0 && strings.HasPrefix(string(text[end:]), "=rw") {
-			uppers = append(uppers, mountsys.UnescapeOctal(string(text[:end])))
-		}
-	}
-	return uppers
+	var listErr error
+	err = mountsys.AwaitUnused(ctx, func() bool {
+		var uppers []string
+		uppers, listErr = k.uppers(ctx)
+		return slices.ContainsFunc(uppers, isDir)
+	})
+	return errors.Join(err, listErr)
 }

@@ -333,14 +333,6 @@ func TestUpperIsMountedOnce(t *testing.T) {
 	assert.NilError(t, s.mountWith(t.Context(), k, target))
 }
 
-func TestListUppers(t *testing.T) {
-	sysfs := t.TempDir()
-	for id, text := range []string{"/a=b\\040c=rw\n", "/d=ro+wh\n", "/e=rw+nolwh\n", ""} {
-		assert.NilError(t, os.WriteFile(mkdir(t, fmt.Sprint(sysfs, "/si_", id))+"/br0", []byte(text), 0o644))
-	}
-	assert.DeepEqual(t, listUppers(sysfs), []string{"/a=b c", "/e"})
-}
-
 func TestRecordsAreObeyedAndWritten(t *testing.T) {
 	for want, text := range map[string]string{"fuse-overlayfs": "2 AUFS fuse\n", "format Overlay": "2 Overlay\n", "unfinished": ""} {
 		s, target := newStack(t, 2)

@@ -176,6 +176,26 @@ func TestRealParallelMounts(t *testing.T) {
 	mounters.Wait()
 }
 
+// Each later mount of an upper asks all other mounts for theirs, while those come and go.
+func TestRealRestartsBesideUnmounts(t *testing.T) {
+	testenv.NeedAUFS(t)
+	results := make(chan error)
+	const containers = 8
+	for range containers {
+		s, target := realStack(t, 2)
+		go func() {
+			var err error
+			for round := 0; round < 20 && err == nil; round++ {
+				err = errors.Join(s.Mount(t.Context(), target), unionmount.Unmount(t.Context(), target, unionmount.UnmountOptions{}))
+			}
+			results <- err
+		}()
+	}
+	for range containers {
+		assert.Check(t, <-results)
+	}
+}
+
 func TestRealRemountsKeepFlagsAndOptions(t *testing.T) {
 	s, target := realStack(t, 100)
 	s.ReadOnly, s.NoSuid, s.NoDev, s.NoExec, s.DirectIO = true, true, true, true, true

@@ -85,9 +85,8 @@ func inheritedProject(dir int) uint32 {
 		_                    [3]uint32
 	}
 	const (
-		// FS_IOC_FSGETXATTR. The direction bits differ between architectures, so they are borrowed.
-		request        = unix.FS_IOC_GETFLAGS&0xe0000000 | unsafe.Sizeof(attributes)<<16 | 'X'<<8 | 31
-		inheritProject = 0x200 // FS_XFLAG_PROJINHERIT
+		request        = mountsys.IoctlRead | unsafe.Sizeof(attributes)<<16 | 'X'<<8 | 31 // FS_IOC_FSGETXATTR
+		inheritProject = 0x200                                                            // FS_XFLAG_PROJINHERIT
 	)
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(dir), request, uintptr(unsafe.Pointer(&attributes)))
 	if errno != 0 || attributes.flags&inheritProject == 0 {

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/unionkit/unionkit/internal/mountsys"
 	"github.com/unionkit/unionkit/procmounts"
 )
 
@@ -174,7 +175,7 @@ func (dirs plinkDirs) close() {
 
 func (f *FS) openPlinkDirs() (plinkDirs, error) {
 	branches, err := f.Branches()
-	if errors.Is(err, errBranchName) && f.includesAllWritable(branches) {
+	if errors.Is(err, mountsys.ErrBranchName) && f.includesAllWritable(branches) {
 		err = nil
 	}
 	if err != nil {
@@ -185,7 +186,7 @@ func (f *FS) openPlinkDirs() (plinkDirs, error) {
 		if !branch.Writable {
 			continue
 		}
-		root, err := f.openBranch(&branchRequest{id: branch.id})
+		root, err := f.openBranch(&branchRequest{id: branch.ID})
 		if err != nil {
 			dirs.close()
 			return nil, err

@@ -1,12 +1,10 @@
 package aufsctl
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io/fs"
 	"math"
-	"os"
 	"slices"
 	"syscall"
 	"unsafe"
@@ -19,21 +17,11 @@ import (
 
 // From aufs's include/uapi/linux/aufs_type.h.
 const (
-	Magic     = 0x61756673
+	Magic     = mountsys.AUFSMagic
 	rootInode = 2
 
-	permWritable  = 1
-	permWhiteouts = 1 << 12
-
-	branchInfoSize = 4096
-
-	// The direction bits differ between architectures, so they are borrowed.
-	ioctlRead  = unix.FS_IOC_GETFLAGS & 0xe0000000
-	ioctlWrite = unix.FS_IOC_SETFLAGS & 0xe0000000
-
-	ioctlBranchFD   = ioctlWrite | 8<<16 | 'A'<<8 | 2
-	ioctlInodeBusy  = ioctlRead | ioctlWrite | 24<<16 | 'A'<<8 | 3
-	ioctlBranchInfo = ioctlWrite | branchInfoSize<<16 | 'A'<<8 | 5
+	ioctlBranchFD  = mountsys.IoctlWrite | 8<<16 | 'A'<<8 | 2
+	ioctlInodeBusy = mountsys.IoctlRead | mountsys.IoctlWrite | 24<<16 | 'A'<<8 | 3
 )
 
 const openDir = unix.O_RDONLY | unix.O_DIRECTORY | unix.O_CLOEXEC
@@ -127,65 +115,13 @@ func (f *FS) Writable() bool {
 	return !errors.Is(err, unix.ENOENT)
 }
 
-// A Branch is one layer of a mounted aufs.
-type Branch struct {
-	Path      string
-	Writable  bool
-	Whiteouts bool
-	id        int16
-}
-
-var errBranchName = fmt.Errorf("aufs cannot report a path that exceeds a page once escaped: %w", unix.ENAMETOOLONG)
-
-// Branches lists the branches, topmost first. If a path is too long to report,
-// it returns the branches down to that one, and ENAMETOOLONG.
-func (f *FS) Branches() ([]Branch, error) {
-	count, err := f.ioctl(ioctlBranchInfo, nil)
+// Branches is mountsys.AUFSBranches for f.
+func (f *FS) Branches() ([]mountsys.AUFSBranch, error) {
+	branches, err := mountsys.AUFSBranches(f.fd)
 	if err != nil {
-		return nil, pathError("count branches of", f.path, err)
+		err = pathError("list branches of", f.path, err)
 	}
-	// The kernel is not told the buffer's size. Should a branch be added now,
-	// it must run into a page that it cannot write, not into Go's heap.
-	page := os.Getpagesize()
-	size := (count*branchInfoSize + page - 1) / page * page
-	buf, err := unix.Mmap(-1, 0, size+page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-	if err != nil {
-		return nil, pathError("list branches of", f.path, err)
-	}
-	defer unix.Munmap(buf) //nolint:errcheck // fails only for a bad address
-	err = unix.Mprotect(buf[size:], unix.PROT_NONE)
-	if err == nil {
-		_, err = f.ioctl(ioctlBranchInfo, unsafe.Pointer(&buf[0]))
-	}
-	if errors.Is(err, unix.EFAULT) {
-		now, _ := f.ioctl(ioctlBranchInfo, nil)
-		if now == count {
-			return parseBranches(buf[:size]), pathError("list branches of", f.path, errBranchName)
-		}
-		err = unix.EAGAIN
-	}
-	if err != nil {
-		return nil, pathError("list branches of", f.path, err)
-	}
-	return parseBranches(buf[:size]), nil
-}
-
-// parseBranches reads an array of union aufs_brinfo, as far as it is filled.
-func parseBranches(buf []byte) []Branch {
-	var branches []Branch
-	for ; len(buf) > 0; buf = buf[branchInfoSize:] {
-		perm := binary.NativeEndian.Uint32(buf[4:])
-		if perm == 0 {
-			break
-		}
-		branches = append(branches, Branch{
-			Path:      mountsys.UnescapeOctal(unix.ByteSliceToString(buf[8:branchInfoSize])),
-			Writable:  perm&permWritable != 0,
-			Whiteouts: perm&(permWritable|permWhiteouts) != 0,
-			id:        int16(binary.NativeEndian.Uint16(buf)),
-		})
-	}
-	return branches
+	return branches, err
 }
 
 // branchRequest is struct aufs_wbr_fd.
@@ -210,7 +146,7 @@ func (f *FS) openBranch(request *branchRequest) (int, error) {
 
 // includesAllWritable reports whether f has no writable branch but those listed.
 // It tries every id, which is slow but needs no path.
-func (f *FS) includesAllWritable(listed []Branch) bool {
+func (f *FS) includesAllWritable(listed []mountsys.AUFSBranch) bool {
 	// Ids wrap around in kernels built for 127 branches, so roots are counted.
 	roots := make(map[dirfd.ID]bool)
 	for id := range int16(math.MaxInt16) {
@@ -229,7 +165,7 @@ func (f *FS) includesAllWritable(listed []Branch) bool {
 		}
 		roots[dirfd.IDOf(&st)] = true
 	}
-	writable := slices.DeleteFunc(slices.Clone(listed), func(b Branch) bool { return !b.Writable })
+	writable := slices.DeleteFunc(slices.Clone(listed), func(b mountsys.AUFSBranch) bool { return !b.Writable })
 	return len(roots) == len(writable)
 }
 

@@ -40,14 +40,14 @@ func readMounts() ([]*mountinfo.Info, error) {
 
 // checkUnused refuses an open directory if a mount lies in it, or uses anything in it.
 func checkUnused(ctx context.Context, dir int) error {
-	if err := checkTable(dir); err != nil {
+	if err := checkTable(ctx, dir); err != nil {
 		return err
 	}
 	// fuse-overlayfs ends a moment after its unmount.
 	return retryWhileInUse(ctx, time.Second, func() error { return checkUnclaimed(dir, ".", maxLayerDepth) })
 }
 
-func checkTable(dir int) error {
+func checkTable(ctx context.Context, dir int) error {
 	mounts, err := readMounts()
 	if err != nil || mounts == nil {
 		return err
@@ -59,8 +59,12 @@ func checkTable(dir int) error {
 	if err != nil {
 		return err
 	}
+	uses, err := unionUses(ctx, mounts)
+	if err != nil {
+		return err
+	}
 	target, seen := dirfd.IDOf(&st), map[dirfd.ID]bool{}
-	for _, u := range unionUses(mounts) {
+	for _, u := range uses {
 		// By inodes and not by text, since the path may go through symlinks and bind mounts.
 		// One that leads nowhere belongs to another root directory, or to no live layer.
 		_ = eachParent(dirfd.Inode{FD: unix.AT_FDCWD, Name: u.path + "/."}, func(st *unix.Stat_t) bool {
@@ -149,28 +153,30 @@ func checkNotMounted(dir int, mounts []*mountinfo.Info) error {
 }
 
 // unionUses lists the directories of overlay and aufs mounts, each path once.
-func unionUses(mounts []*mountinfo.Info) (uses []use) {
+func unionUses(ctx context.Context, mounts []*mountinfo.Info) (uses []use, _ error) {
 	type key struct {
 		path     string
 		writable bool
 	}
-	listed, hasAUFS := map[key]bool{}, false
+	listed := map[key]bool{}
+	add := func(u use) {
+		if !listed[key{u.path, u.writable}] {
+			listed[key{u.path, u.writable}] = true
+			uses = append(uses, u)
+		}
+	}
 	for _, m := range mounts {
-		hasAUFS = hasAUFS || m.FSType == "aufs"
 		if m.FSType != "overlay" {
 			continue
 		}
 		for _, u := range overlayUses(m) {
-			if !listed[key{u.path, u.writable}] {
-				listed[key{u.path, u.writable}] = true
-				uses = append(uses, u)
-			}
+			add(u)
 		}
 	}
-	if hasAUFS {
-		uses = append(uses, aufsUses()...)
-	}
-	return uses
+	err := mountsys.EachAUFSBranch(ctx, mounts, func(mount string, branch mountsys.AUFSBranch) {
+		add(use{path: branch.Path, by: "the mount at " + mount, writable: branch.Writable})
+	})
+	return uses, err
 }
 
 func overlayUses(m *mountinfo.Info) (uses []use) {
@@ -210,18 +216,4 @@ func findStart(relative, near string) string {
 		}
 	}
 	return near
-}
-
-// aufsUses reads the branches from sysfs, where each is a line "PATH=PERMISSION".
-func aufsUses() (uses []use) {
-	files, _ := filepath.Glob("/sys/fs/aufs/si_*/br[0-9]*") // the pattern is valid
-	for _, file := range files {
-		line, _ := os.ReadFile(file) // the mount may have gone meanwhile
-		end := strings.LastIndexByte(string(line), '=')
-		if end > 0 {
-			path, permission := mountsys.UnescapeOctal(string(line[:end])), string(line[end+1:])
-			uses = append(uses, use{path: path, by: "an aufs mount", writable: strings.HasPrefix(permission, "rw")})
-		}
-	}
-	return uses
 }

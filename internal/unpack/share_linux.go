@@ -37,7 +37,11 @@ func (s *Sink) startSharing() error {
 		return nil
 	}
 	mounts, err := readMounts()
-	for _, u := range unionUses(mounts) {
+	if err != nil {
+		return err
+	}
+	uses, err := unionUses(s.ctx, mounts)
+	for _, u := range uses {
 		if !u.writable {
 			continue
 		}
