@@ -294,7 +294,7 @@ func refusedBranch(list []Branch) (path, reason string) {
 			return b.Path, errnoOf(err).Error()
 		}
 		var st unix.Statfs_t
-		if unix.Statfs(resolved, &st) == nil {
+		if unix.Statfs(b.Path, &st) == nil { // a relative path may lead beneath a mount
 			switch uint32(st.Type) {
 			case aufsctl.Magic, unix.OVERLAYFS_SUPER_MAGIC, unix.RAMFS_MAGIC, unix.PROC_SUPER_MAGIC, unix.SYSFS_MAGIC:
 				return b.Path, "aufs takes no branch on this filesystem"

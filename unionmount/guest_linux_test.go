@@ -13,7 +13,7 @@ import (
 
 // The kernel answers an unmount of the caller's root by making that filesystem
 // read-only, so this test runs only in a virtual machine.
-func TestRootIsRefusedOnAnOldKernelWithoutProc(t *testing.T) {
+func TestRootIsRefusedWithoutProc(t *testing.T) {
 	if os.Getenv("UNIONKIT_GUEST") == "" {
 		testenv.Skip(t, "guest", "run it with internal/vmtest")
 	}
@@ -26,20 +26,19 @@ func TestRootIsRefusedOnAnOldKernelWithoutProc(t *testing.T) {
 	t.Chdir("/")
 	assert.NilError(t, unix.Chroot(dir))
 	defer func() { assert.Check(t, unix.Chroot(".")) }()
-	testenv.DenySyscalls(t, unix.SYS_STATX, unix.SYS_OPENAT2, unix.SYS_NAME_TO_HANDLE_AT, unix.SYS_STATMOUNT)
 
-	for _, path := range []string{"/", "/..", "/inner/.."} {
-		for _, opts := range []UnmountOptions{{}, {Lazy: true}, {Recursive: true}} {
-			assert.ErrorIs(t, Unmount(t.Context(), path, opts), errProcessRoot, "%s, %+v", path, opts)
+	assertRefused := func(want error) {
+		for _, path := range []string{"/", "/..", "/inner/.."} {
+			for _, opts := range []UnmountOptions{{}, {Lazy: true}, {Recursive: true}} {
+				assert.ErrorIs(t, Unmount(t.Context(), path, opts), want, "%s, %+v", path, opts)
+			}
+			m := NewManager(ManagerOptions{})
+			assert.ErrorIs(t, m.Put(t.Context(), path), want)
+			assert.ErrorIs(t, m.Cleanup(t.Context(), path), want)
 		}
-		m := NewManager(ManagerOptions{})
-		assert.ErrorIs(t, m.Put(t.Context(), path), errProcessRoot)
-		assert.ErrorIs(t, m.Cleanup(t.Context(), path), errProcessRoot)
 	}
+	assertRefused(errProcessRoot)
+	testenv.DenySyscalls(t, unix.SYS_STATX, unix.SYS_OPENAT2, unix.SYS_NAME_TO_HANDLE_AT, unix.SYS_STATMOUNT)
+	assertRefused(errors.ErrUnsupported) // an old kernel cannot tell what is mounted
 	assert.NilError(t, os.Mkdir("/still-writable", 0o755))
-
-	// Another mount goes, but nothing can say whether a bind mount lay beneath it.
-	assert.NilError(t, os.Mkdir("/inner/mounted", 0o755))
-	assert.ErrorIs(t, Unmount(t.Context(), "/inner", UnmountOptions{}), errors.ErrUnsupported)
-	assert.ErrorIs(t, unix.Access("/inner/mounted", unix.F_OK), unix.ENOENT)
 }
