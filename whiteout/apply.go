@@ -43,7 +43,8 @@ type ApplyOptions struct {
 	ApplyRoot bool
 	// SharedStore says that the host's other users are meant to reach the directory.
 	// Without it, a setuid or setgid program, a capability, a device or something that
-	// all may write to is refused, with fs.ErrPermission, unless a parent keeps them out.
+	// all may write to, other than a sticky directory, is refused with fs.ErrPermission,
+	// unless a parent keeps them out.
 	SharedStore bool
 	// Strict refuses the irregular layers that container runtimes tolerate. See
 	// ApplyResult.Irregularities.

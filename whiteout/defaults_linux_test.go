@@ -120,7 +120,7 @@ func TestHazardsStayOutOfOtherUsersReach(t *testing.T) {
 	}
 	for entry, isDisarmed := range map[string]bool{
 		"f mode=4755": true, "f mode=2755": true, "f x:security.capability=" + capability: true, "f char=1:1": true,
-		"f mode=666": false, "tmp/ mode=1777": false,
+		"f mode=666": false, "d/ mode=777": false,
 	} {
 		err := apply("/mnt/layer", entry, false)
 		assert.ErrorIs(t, err, fs.ErrPermission, entry)
@@ -129,7 +129,7 @@ func TestHazardsStayOutOfOtherUsersReach(t *testing.T) {
 		assert.NilError(t, apply("/mnt/private/below/layer", entry, false))
 		assert.Equal(t, apply("/mnt/disarmed/layer", entry, false) == nil, isDisarmed, entry)
 	}
-	assert.NilError(t, apply("/mnt/layer", "f mode=755, d/ mode=2755, l link=f", false))
+	assert.NilError(t, apply("/mnt/layer", "f mode=755, d/ mode=2755, l link=f, tmp/ mode=1777", false))
 }
 
 func TestDiskThatIgnoresCaseLosesNothing(t *testing.T) {

@@ -34,7 +34,9 @@ func hazardsOf(entryType byte, attrs *layer.Attrs) (hazards []hazard) {
 	if entryType == layer.TypeChar || entryType == layer.TypeBlock {
 		hazards = append(hazards, hazard{"open this device", unix.ST_NODEV})
 	}
-	if (isFile || entryType == layer.TypeDir) && attrs.Mode&unix.S_IWOTH != 0 {
+	// In a sticky directory, such as /tmp, programs expect strangers' files, and their own are safe.
+	isOpenDir := entryType == layer.TypeDir && attrs.Mode&unix.S_ISVTX == 0
+	if (isFile || isOpenDir) && attrs.Mode&unix.S_IWOTH != 0 {
 		hazards = append(hazards, hazard{what: "write to this part of the layer"})
 	}
 	return hazards
