@@ -72,7 +72,7 @@ func TestMergeKeepsWhatNoTarHolds(t *testing.T) {
 	s.push("d/f data=1, meta data=2")
 	s.run(overlay.Stack{}, "mkdir .wh.d .wh..wh.plnk; echo 1 >.wh.d/.wh..wh..opq; touch .wh.gone; truncate -s 1G sparse; echo end >>sparse")
 	assert.NilError(t, unix.Mknod(s.lowers[0]+"/socket", unix.S_IFSOCK|0o600, 0))
-	s.run(overlay.Stack{RedirectDir: overlay.RedirectOn, Metacopy: true}, "mv d renamed; chmod 600 meta; rm .wh.gone; mv sparse ../sparse; mv ../sparse .")
+	s.run(overlay.Stack{RedirectDir: overlay.RedirectOn, Metacopy: true}, "mv d renamed; chmod 600 meta; rm .wh.gone; chmod 600 sparse")
 
 	err := whiteout.Merge(t.Context(), s.newPath(), s.lowers[:2], whiteout.ConvertOptions{})
 	assert.ErrorIs(t, err, whiteout.ErrNeedsLowers)

@@ -63,7 +63,7 @@ func TestREADMECodeWorks(t *testing.T) {
 				testenv.NeedKernel(t, testenv.UserXattr)
 				if user == "root" {
 					testenv.NeedRoot(t)
-				} else if !testenv.InUserNS(t) {
+				} else if !testenv.InUserNSWithIDs(t, 1) { // which can open /dev/fuse, whatever its mode
 					return
 				}
 				var stack overlay.Stack

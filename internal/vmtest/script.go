@@ -12,7 +12,7 @@ const (
 rm /bin/tar # tests that ask for tar mean GNU's
 export PATH=/usr/bin:/bin HOME=/root TMPDIR=/tmp UNIONKIT_GUEST=1
 export GORACE=atexit_sleep_ms=0 # or each process that a test starts takes a second to exit
-mkdir -p /proc /sys /dev /tmp /root /run /var/tmp
+mkdir -p /proc /sys /dev /mnt /tmp /root /run /var/tmp
 chmod 755 /; chmod 1777 /tmp /var/tmp
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
 mkdir /dev/shm; mount -t tmpfs shm /dev/shm
