@@ -339,7 +339,7 @@ func TestErrorsNameTheirCause(t *testing.T) {
 		target := f.target
 		f.target = missing
 		check(func(*Stack) {}, missing, fs.ErrNotExist)
-		check(func(s *Stack) { *s = Stack{Lowers: s.Lowers[:1]} }, missing, fs.ErrNotExist)
+		check(func(s *Stack) { *s = Stack{Lowers: s.Lowers[:1], UserXattr: s.UserXattr} }, missing, fs.ErrNotExist)
 		f.target = file
 		check(func(*Stack) {}, file, unix.ENOTDIR)
 		f.target = target
@@ -377,7 +377,7 @@ func TestFailureKeepsAnEarlierMount(t *testing.T) {
 	onEveryRoute(t, func(f *fixture) {
 		s := f.stack("l", 2)
 		f.mount(s)
-		nested := Stack{Lowers: s.Lowers, Upper: f.mkdir("target/u"), Work: f.mkdir("target/w")}
+		nested := Stack{Lowers: s.Lowers, Upper: f.mkdir("target/u"), Work: f.mkdir("target/w"), UserXattr: s.UserXattr}
 		assert.ErrorContains(f, f.fail(nested), "itself on an overlay")
 		assert.NilError(f, s.Verify(f.Context(), f.target))
 	})

@@ -153,7 +153,10 @@ func probeStandIn(ctx context.Context, dir string) (Features, error) {
 		return Features{}, fmt.Errorf("%w, and no tmpfs could stand in: %s", unix.ENOSPC, err.Error())
 	}
 	f.DType = verdict(checkFileTypes(dir))
-	f.Xattrs = verdict(checkHasXattrs(dir, "trusted", "user"))
+	f.Xattrs = verdict(checkHasXattrs(dir, "user"))
+	if f.Xattrs != nil && !needsUserXattr() { // from anyone else, trusted ones just seem absent
+		f.Xattrs = verdict(checkHasXattrs(dir, "trusted"))
+	}
 	if f.UserXattr == nil {
 		f.UserXattr = verdict(checkHasXattrs(dir, "user"))
 	}
@@ -169,14 +172,11 @@ func probeStandIn(ctx context.Context, dir string) (Features, error) {
 	return f, nil
 }
 
-// checkHasXattrs asks, without writing, whether dir's filesystem has xattrs in any of
-// the namespaces.
-func checkHasXattrs(dir string, namespaces ...string) (err error) {
-	for _, namespace := range namespaces {
-		_, err = unix.Getxattr(dir, namespace+".overlay.probe", nil)
-		if err == nil || errors.Is(err, unix.ENODATA) {
-			return nil
-		}
+// checkHasXattrs asks, without writing, whether dir's filesystem has xattrs in a namespace.
+func checkHasXattrs(dir, namespace string) error {
+	_, err := unix.Getxattr(dir, namespace+".overlay.probe", nil)
+	if errors.Is(err, unix.ENODATA) {
+		return nil
 	}
 	return wrap(err, "look for an xattr")
 }

@@ -51,6 +51,9 @@ func (f *fixture) expectOnly(s Stack) {
 		near := s
 		near.Lowers = slices.Clone(s.Lowers)
 		change(&near)
+		if what == "userxattr" && s.UserXattr && s.FUSEProgram == "" {
+			continue // the upper's record sets it again
+		}
 		f.expectMismatch(near, what)
 	}
 	assert.NilError(f, s.Verify(f.Context(), f.target))

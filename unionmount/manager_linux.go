@@ -109,6 +109,7 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 			return m.failed(e, start, err)
 		}
 	}
+	top = withSettledInode(e.path, top)
 	if adopting && e.refs == 0 {
 		e.refs = 1 // that of the container which survived a restart
 	}
@@ -119,6 +120,16 @@ func (m *Manager) get(ctx context.Context, e *entry, s Stack) error {
 		m.observe(Event{Kind: Mounted, Target: e.path, Duration: time.Since(start), Adopted: adopting})
 	}
 	return nil
+}
+
+// withSettledInode is for a kernel that tells mounts apart only with the help of their
+// roots' inode numbers. FUSE shows 1 there until somebody has asked its server.
+func withSettledInode(path string, top mountsys.Point) mountsys.Point {
+	var st unix.Stat_t
+	if !top.Unique && top.Ino == 1 && unix.Lstat(path, &st) == nil {
+		top.Ino = st.Ino
+	}
+	return top
 }
 
 // isServed reports whether the mount at path has not lost a FUSE server.
