@@ -2,6 +2,7 @@ package main
 
 import (
 	"archive/tar"
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -46,9 +47,9 @@ func fingerprint(entries map[string]string) string {
 	return fmt.Sprintf("%d entries, %.8x", len(entries), hash.Sum(nil))
 }
 
-// describeTree covers names, modes, owners, times, link counts and data.
+// describeTree covers names, modes, owners, times, hard links within the tree, and data.
 func describeTree(root string) (string, error) {
-	entries := map[string]string{}
+	entries, firstNames := map[string]string{}, map[uint64]string{}
 	err := filepath.Walk(root, func(name string, info fs.FileInfo, err error) error {
 		if err != nil || name == root {
 			return err
@@ -59,7 +60,9 @@ func describeTree(root string) (string, error) {
 		} else if info.Mode()&fs.ModeSymlink != 0 {
 			contents, err = os.Readlink(name)
 		}
-		entries[name[len(root):]] = fmt.Sprint(st.Mode, st.Uid, st.Gid, st.Mtim, st.Nlink, st.Rdev, contents)
+		name = name[len(root):]
+		firstNames[st.Ino] = cmp.Or(firstNames[st.Ino], name)
+		entries[name] = fmt.Sprint(st.Mode, st.Uid, st.Gid, st.Mtim, firstNames[st.Ino], st.Rdev, contents)
 		return err
 	})
 	return fingerprint(entries), err

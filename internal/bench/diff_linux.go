@@ -117,7 +117,7 @@ func makeChanges(root string, stack overlay.Stack) error {
 		if files%stride != 0 {
 			return nil
 		}
-		changes, err := whiteout.Changes(ctx, stack.Upper, whiteout.DiffOptions{Format: whiteout.Overlay})
+		changes, err := whiteout.Changes(ctx, stack.Upper, whiteout.DiffOptions{Lowers: stack.Lowers})
 		if err != nil || len(changes.Changes) >= wanted {
 			return cmp.Or(err, fs.SkipAll)
 		}

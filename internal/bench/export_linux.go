@@ -100,6 +100,12 @@ func (b *bench) reassemble(l layer) error {
 	if err := b.contest(name, 2, reassemble, b.committer("our Diff", dir, "tar"), bare); err != nil {
 		return err
 	}
+	pushed, err := os.Create(b.memory + "/pushed.tar") // whose pages later rounds reuse
+	if err != nil {
+		return err
+	}
+	defer os.Remove(pushed.Name())
+	defer pushed.Close()
 	checking := func(name string, check func() ([]whiteout.Damage, error)) contender {
 		return contender{name, func(t *trial) error {
 			return t.time(func() error {
@@ -112,6 +118,9 @@ func (b *bench) reassemble(l layer) error {
 	return b.contest(verifyName, 2,
 		checking("unionkit", func() ([]whiteout.Damage, error) {
 			return whiteout.Verify(ctx, dir, bytes.NewReader(recipe.Bytes()), whiteout.ApplyOptions{})
+		}),
+		checking("our Reassemble, to tmpfs", func() ([]whiteout.Damage, error) {
+			return nil, whiteout.Reassemble(ctx, io.NewOffsetWriter(pushed, 0), dir, bytes.NewReader(recipe.Bytes()))
 		}),
 		checking("our Reassemble, to nowhere", func() ([]whiteout.Damage, error) {
 			return nil, whiteout.Reassemble(ctx, io.Discard, dir, bytes.NewReader(recipe.Bytes()))

@@ -152,7 +152,8 @@ func onFilesystem(fsType, dir string, work func(dir string) error) error {
 		flags := map[string]string{"ext4": "-E lazy_itable_init=0,lazy_journal_init=0"}[fsType]
 		err = shell(`truncate -s 4G "$1" && "mkfs.$2" -q $3 "$1"`, image, fsType, flags)
 		if err == nil {
-			err = command("mount", "-o", "loop", image, dir)
+			// Without direct I/O the device would be a second cache, which writes nothing until it is flushed.
+			err = shell(`mount -o loop "$1" "$2" && losetup --direct-io=on "$(findmnt -no SOURCE "$2")"`, image, dir)
 		}
 	default:
 		err = fmt.Errorf("unknown filesystem %q", fsType)

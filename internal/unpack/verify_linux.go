@@ -332,6 +332,12 @@ func (v *verifier) inspectInode(inode dirfd.Inode) (*foundInode, error) {
 		return nil, err
 	}
 	found := &foundInode{id: dirfd.IDOf(&st), inode: inode}
+	if st.Mode&unix.S_IFMT == unix.S_IFREG { // listing xattrs by name goes through /proc, which takes longer than this
+		if fd, err := dirfd.OpenQuietly(inode.FD, inode.Name, 0); err == nil {
+			defer unix.Close(fd)
+			inode = dirfd.Inode{FD: fd}
+		}
+	}
 	found.Entry, err = view.InspectStored(inode, &st, v.opts.Budget.Limits)
 	for _, x := range found.Xattrs {
 		err = cmp.Or(err, x.Err)
