@@ -56,6 +56,15 @@ func variedLayer(t *testing.T) []byte {
 	return layertest.Tar(t, entries...)
 }
 
+// postponedLayer has so many small files that some are flushed only at the end.
+func postponedLayer(t *testing.T) []byte {
+	var entries []string
+	for i := range 400 {
+		entries = append(entries, fmt.Sprintf("d%d/f%d data=%d", i/100, i, i))
+	}
+	return layertest.Tar(t, entries...)
+}
+
 // Each writer has the last word once, since a later call's flush would cover for it.
 func TestPowerCutAfterTheCall(t *testing.T) {
 	layer := variedLayer(t)
@@ -78,6 +87,9 @@ func TestPowerCutAfterTheCall(t *testing.T) {
 			source := filepath.Dir(filepath.Dir(dir)) + "/source"
 			apply(t, source, whiteout.ApplyOptions{Format: whiteout.AUFS, NoSync: true})
 			assert.NilError(t, whiteout.Convert(t.Context(), dir+"/layer", source, whiteout.ConvertOptions{From: whiteout.AUFS, To: whiteout.Overlay, Base: true}))
+		},
+		"many files": func(t *testing.T, dir string) {
+			must(whiteout.Apply(t.Context(), dir, bytes.NewReader(postponedLayer(t)), baseLayer))
 		},
 		"an upper": func(t *testing.T, dir string) {
 			assert.NilError(t, whiteout.NewUpper(t.Context(), dir+"/upper", whiteout.ApplyOptions{Format: whiteout.AUFS, Base: true}))
@@ -140,15 +152,16 @@ func TestPowerCutDuringTheCall(t *testing.T) {
 
 // The kernel may write the neighbour's data by itself, but not at every try.
 func TestPowerCutShowsThatNeighboursAreNotFlushed(t *testing.T) {
-	data := bytes.Repeat([]byte("n"), 1<<20)
+	data := bytes.Repeat([]byte("n"), 4<<20)
 	for _, d := range journaledDisks {
 		t.Run(d.name, func(t *testing.T) {
 			for range 3 {
 				store := testenv.LoopDir(t, d.fsType, d.mkfs...)
 				assert.NilError(t, os.WriteFile(store+"/neighbour", data, 0o644))
-				must(whiteout.Apply(t.Context(), store+"/layer", bytes.NewReader(tarOf(t, "f data=1")), baseLayer))
+				must(whiteout.Apply(t.Context(), store+"/layer", bytes.NewReader(postponedLayer(t)), baseLayer))
+				want := layertest.Snapshot(t, store+"/layer")
 				after := testenv.CutPower(t, store)
-				assert.Equal(t, string(must(os.ReadFile(after+"/layer/f"))), "1")
+				assertEqualTrees(t, layertest.Snapshot(t, after+"/layer"), want)
 				if survived, _ := os.ReadFile(after + "/neighbour"); !bytes.Equal(survived, data) {
 					return
 				}

@@ -2,6 +2,7 @@ package dirfd
 
 import (
 	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -159,3 +160,37 @@ func rewind(dir int) error {
 	_, err := unix.Seek(dir, 0, io.SeekStart)
 	return os.NewSyscallError("lseek", err)
 }
+
+// EachFile opens every regular file below an open directory that has data, and hands it
+// over to use, which several goroutines call at once.
+func EachFile(ctx context.Context, dir int, use func(fd int) error) error {
+	top, _, err := openPinned(dir, 0)
+	if err != nil {
+		return err
+	}
+	defer top.close()
+	w := walk{op: "open", visitor: fileOpener(use)}
+	return w.run(ctx, top.fd, "")
+}
+
+// fileOpener is the visitor of EachFile.
+type fileOpener func(fd int) error
+
+func (use fileOpener) file(dir int, name string) (isDir bool, err error) {
+	st, err := Inode{FD: dir, Name: name}.Stat()
+	if err != nil || st.Mode&unix.S_IFMT != unix.S_IFREG || st.Size == 0 {
+		return st.Mode&unix.S_IFMT == unix.S_IFDIR, err
+	}
+	fd, err := OpenQuietly(dir, name, 0)
+	if err != nil {
+		return false, err
+	}
+	return false, use(fd)
+}
+
+func (fileOpener) enter(dir int, name string) (*level, error) {
+	sub, _, err := openLevel(dir, name, 0)
+	return sub, err
+}
+
+func (fileOpener) leave(int, *level) error { return nil }

@@ -93,9 +93,12 @@ func (s *Sink) runQueued(j *job) error {
 
 // create makes the job's inode, and has write fill it if it is a regular file.
 func (s *Sink) create(j *job, write func(fd int) error) error {
+	if !s.isFlat() {
+		return explainTaken(s.createAs(j, j.node.Name(), write, func(fd int) error { return s.flush.closeOrPostpone(fd, j.size) }))
+	}
 	err := s.createAs(j, j.node.Name(), write, s.flush.closeFile)
-	if !s.isFlat() || !errors.Is(err, unix.EEXIST) { // trying first saves looking for an earlier file
-		return explainTaken(err)
+	if !errors.Is(err, unix.EEXIST) { // trying first saves looking for an earlier file
+		return err
 	}
 	waitAndClose := func(fd int) error { return s.flush.waitAndClose([]int{fd}) }
 	return s.replace(j.dir.fd, j.node.Name(), func(spare string) error { return s.createAs(j, spare, write, waitAndClose) })

@@ -4,12 +4,16 @@ package unpack
 // written to the same filesystem.
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -39,16 +43,25 @@ const (
 	// reached, the older half is waited for.
 	maxFlushing = 64
 
+	// A request to the disk for each small file takes much longer than syncfs, which joins
+	// them. So after this many, small files are left for the end, when it is known whether
+	// syncfs would wait for others.
+	promptFiles = 256
+
 	writeAndWait = unix.SYNC_FILE_RANGE_WAIT_BEFORE | unix.SYNC_FILE_RANGE_WRITE | unix.SYNC_FILE_RANGE_WAIT_AFTER
 )
 
 // flusher makes one directory durable. Workers may call it at once, but not during
 // barrier, commit or close.
 type flusher struct {
+	ctx    context.Context
 	noSync bool
 	method flushMethod
 	root   int
 	device uint64
+
+	smallFiles atomic.Int64
+	postponed  atomic.Int64 // about how many bytes of the page cache they take
 
 	mutex    sync.Mutex
 	flushing []int
@@ -56,8 +69,8 @@ type flusher struct {
 	others map[uint64]int
 }
 
-func newFlusher(root int, noSync bool) (*flusher, error) {
-	f := &flusher{root: root, noSync: noSync}
+func newFlusher(ctx context.Context, root int, noSync bool) (*flusher, error) {
+	f := &flusher{ctx: ctx, root: root, noSync: noSync}
 	if noSync {
 		return f, nil
 	}
@@ -114,6 +127,44 @@ func (f *flusher) closeFile(fd int) error {
 	}
 	f.mutex.Unlock()
 	return f.waitAndClose(older)
+}
+
+// closeOrPostpone is closeFile for a file in a directory that holds nothing but the layer.
+func (f *flusher) closeOrPostpone(fd int, size int64) error {
+	if f.method != byJournal || size > largestQueuedFile || f.smallFiles.Add(1) <= promptFiles {
+		return f.closeFile(fd)
+	}
+	f.postponed.Add(size + int64(os.Getpagesize()))
+	return closeFD(fd)
+}
+
+// flushPostponed takes syncfs if that has no more to write for others than for the layer.
+func (f *flusher) flushPostponed() error {
+	own := f.postponed.Swap(0)
+	if own == 0 {
+		return nil
+	}
+	if unwrittenBytes() > 2*own {
+		err := dirfd.EachFile(f.ctx, f.root, f.closeFile)
+		if !errors.Is(err, unix.EACCES) { // a mode may shut the owner out
+			return err
+		}
+	}
+	return syncfs(f.root)
+}
+
+// unwrittenBytes returns what the whole host has yet to write, or much if that is unknown.
+func unwrittenBytes() (total int64) {
+	info, _ := os.ReadFile("/proc/meminfo")
+	for _, field := range []string{"\nDirty:", "\nWriteback:"} {
+		_, rest, _ := strings.Cut(string(info), field)
+		var kib int64
+		if _, err := fmt.Sscan(rest, &kib); err != nil {
+			return math.MaxInt64
+		}
+		total += kib << 10
+	}
+	return total
 }
 
 func closeFD(fd int) error { return os.NewSyscallError("close", unix.Close(fd)) }
@@ -197,6 +248,9 @@ func (f *flusher) orderRoot() error {
 
 // barrier keeps later changes from reaching the disk before all that came so far.
 func (f *flusher) barrier() error {
+	if err := f.flushPostponed(); err != nil {
+		return err
+	}
 	files := f.flushing
 	f.flushing = nil
 	if err := f.waitAndClose(files); err != nil {

@@ -110,7 +110,7 @@ func (p place) discard(ctx context.Context, layerDepth int) error {
 }
 
 func (p place) discardLocked(ctx context.Context, dir, layerDepth int) error {
-	flush, err := newFlusher(dir, false)
+	flush, err := newFlusher(ctx, dir, false)
 	if err != nil {
 		return err
 	}

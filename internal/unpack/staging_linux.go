@@ -95,7 +95,7 @@ func (b *builder) buildAbsent(dir string) (err error) {
 			err = withCleanup(err, p.dropPartial(root))
 		}
 	}()
-	flush, err := newFlusher(root, b.opts.NoSync)
+	flush, err := newFlusher(b.ctx, root, b.opts.NoSync)
 	if err != nil {
 		return err
 	}
@@ -182,7 +182,7 @@ func (b *builder) fillExisting(root int) (err error) {
 	if err != nil {
 		return err
 	}
-	flush, err := newFlusher(root, b.opts.NoSync)
+	flush, err := newFlusher(b.ctx, root, b.opts.NoSync)
 	if err != nil {
 		return err
 	}
@@ -348,7 +348,7 @@ func (b *builder) buildFlat(dir string) error {
 	if err != nil {
 		return err
 	}
-	flush, err := newFlusher(root, b.opts.NoSync)
+	flush, err := newFlusher(b.ctx, root, b.opts.NoSync)
 	if err != nil {
 		return err
 	}
