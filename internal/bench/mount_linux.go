@@ -13,6 +13,7 @@ import (
 	"github.com/unionkit/unionkit/overlay"
 	"github.com/unionkit/unionkit/procmounts"
 	"github.com/unionkit/unionkit/unionmount"
+	"github.com/unionkit/unionkit/whiteout"
 )
 
 // snapshots makes a store as containerd lays it out, with short numeric ids.
@@ -22,7 +23,7 @@ func (b *bench) snapshots(depth int, use func(store string, lowers []string) err
 	var lowers []string
 	for id := depth; id > 0; id-- {
 		dir := fmt.Sprintf("%s/snapshots/%d/fs", root, id)
-		if err := errors.Join(os.MkdirAll(dir, 0o755), os.WriteFile(fmt.Sprint(dir, "/", id), nil, 0o644)); err != nil {
+		if err := errors.Join(newLayer(dir, nil), os.WriteFile(fmt.Sprint(dir, "/", id), nil, 0o644)); err != nil {
 			return err
 		}
 		lowers = append(lowers, dir)
@@ -33,9 +34,15 @@ func (b *bench) snapshots(depth int, use func(store string, lowers []string) err
 	return os.RemoveAll(root)
 }
 
+// newLayer makes an empty directory with a record, to which containerd pays no heed.
+func newLayer(dir string, lowers []string) error {
+	opts := whiteout.ApplyOptions{Format: whiteout.Overlay, Lowers: lowers, Base: len(lowers) == 0, NoSync: true}
+	return errors.Join(os.MkdirAll(dir, 0o755), whiteout.NewUpper(ctx, dir, opts))
+}
+
 func newContainer(dir string, lowers []string) (_ overlay.Stack, target string, _ error) {
 	stack, target := overlay.Stack{Lowers: lowers, Upper: dir + "/fs", Work: dir + "/work"}, dir+"/root"
-	return stack, target, errors.Join(os.MkdirAll(stack.Upper, 0o755), os.Mkdir(stack.Work, 0o700), os.Mkdir(target, 0o755))
+	return stack, target, errors.Join(newLayer(stack.Upper, lowers), os.Mkdir(stack.Work, 0o700), os.Mkdir(target, 0o755))
 }
 
 func mountContainerd(s overlay.Stack, target string) error {
@@ -55,27 +62,40 @@ func (t *trial) look(target string) error {
 	return err
 }
 
+// oneMount starts a new container, and then the same one again, for which we ask the
+// kernel whether its upper is still in use.
 func (b *bench) oneMount() error {
 	for _, depth := range []int{10, 128} {
 		err := b.snapshots(depth, func(store string, lowers []string) error {
-			stack, target, err := newContainer(store+"/1000", lowers)
-			if err != nil {
-				return err
+			name := fmt.Sprintf("mount %d layers", depth)
+			ours := func(s overlay.Stack, target string) error { return s.Mount(ctx, target) }
+			contest := func(name string, earlierMounts int) error {
+				return b.contest(name, 100,
+					starting("unionkit", store+"/1000", lowers, earlierMounts, ours),
+					starting("containerd", store+"/1000", lowers, earlierMounts, mountContainerd))
 			}
-			with := func(name string, mountIt func() error) contender {
-				return contender{name, func(t *trial) error {
-					return errors.Join(t.time(mountIt), t.look(target), mount.Unmount(target, 0))
-				}}
-			}
-			return b.contest(fmt.Sprintf("mount %d layers", depth), 100,
-				with("unionkit", func() error { return stack.Mount(ctx, target) }),
-				with("containerd", func() error { return mountContainerd(stack, target) }))
+			return errors.Join(contest(name, 0), contest(name+" again", 1))
 		})
 		if err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// starting times one mount of a container that it makes in dir.
+func starting(name, dir string, lowers []string, earlierMounts int, mountIt func(overlay.Stack, string) error) contender {
+	return contender{name, func(t *trial) error {
+		stack, target, err := newContainer(dir, lowers)
+		for range earlierMounts {
+			err = errors.Join(err, mountIt(stack, target), mount.Unmount(target, 0))
+		}
+		if err != nil {
+			return err
+		}
+		err = t.time(func() error { return mountIt(stack, target) })
+		return errors.Join(err, t.look(target), mount.Unmount(target, 0), os.RemoveAll(dir))
+	}}
 }
 
 func (b *bench) deferredPut() error {

@@ -84,6 +84,11 @@ func (f *fleet) runContainerd(t *trial) error {
 // stages mounts half, mounts the other half while unmounting those, and unmounts
 // the rest.
 func (f *fleet) stages(t *trial, get, put func(int) error) error {
+	for _, s := range f.stacks { // each run has new containers
+		if err := errors.Join(os.RemoveAll(s.Upper), os.RemoveAll(s.Work), newLayer(s.Upper, s.Lowers), os.Mkdir(s.Work, 0o700)); err != nil {
+			return err
+		}
+	}
 	half := len(f.targets) / 2
 	for _, stage := range []struct {
 		jobs int

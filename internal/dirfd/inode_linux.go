@@ -113,14 +113,13 @@ func (i Inode) RemoveXattr(name string) error {
 	return err
 }
 
-// readSized asks for the size first, since the answer is nearly always zero.
-func readSized(op string, read func([]byte) (int, error)) (string, error) {
-	var buffer []byte
+// readSized tries the buffer, and without one or if that is too small, asks for the size.
+func readSized(op string, buffer []byte, read func([]byte) (int, error)) (string, error) {
 	for {
 		n, err := read(buffer)
 		switch {
 		case errors.Is(err, unix.EINTR):
-		case errors.Is(err, unix.ERANGE) && buffer != nil: // it has grown meanwhile
+		case errors.Is(err, unix.ERANGE) && buffer != nil:
 			buffer = nil
 		case err != nil:
 			return "", os.NewSyscallError(op, err)
@@ -134,7 +133,7 @@ func readSized(op string, read func([]byte) (int, error)) (string, error) {
 
 // XattrNames returns the sorted names of the xattrs.
 func (i Inode) XattrNames() ([]string, error) {
-	list, err := readSized("listxattr", func(buffer []byte) (int, error) {
+	list, err := readSized("listxattr", nil, func(buffer []byte) (int, error) {
 		if i.Name == "" {
 			return unix.Flistxattr(i.FD, buffer)
 		}
@@ -153,7 +152,7 @@ func (i Inode) XattrNames() ([]string, error) {
 
 // Xattr returns the value of an xattr.
 func (i Inode) Xattr(name string) (string, error) {
-	return readSized("getxattr", func(buffer []byte) (int, error) {
+	return readSized("getxattr", make([]byte, 128), func(buffer []byte) (int, error) {
 		if i.Name == "" {
 			return unix.Fgetxattr(i.FD, name, buffer)
 		}
