@@ -309,9 +309,9 @@ func (n *Node) Run(ctx context.Context, args ...string) *exec.Cmd {
 	return n.Ctr(ctx, slices.Concat(private, args)...)
 }
 
-// RunToEnd runs a container and returns all that it printed. ctr closes its pipes
-// as soon as the container exits, and can lose what is still in them. So the output
-// goes to a file, which the shim completes before ctr ends.
+// RunToEnd runs a container and returns all that it printed. ctr closes its pipes as
+// soon as the container exits, and the shim closes a log file when stdout ends, so both
+// can lose output. The shim does wait for a logging program, before ctr ends.
 func (n *Node) RunToEnd(ctx context.Context, args ...string) ([]byte, error) {
 	file, err := os.CreateTemp(n.path("tmp"), "output")
 	if err != nil {
@@ -319,7 +319,10 @@ func (n *Node) RunToEnd(ctx context.Context, args ...string) ([]byte, error) {
 	}
 	defer os.Remove(file.Name())
 	defer file.Close()
-	uri := url.URL{Scheme: "file", Path: file.Name()}
+	// The program gets stdout and stderr as 3 and 4, and closes 5 when it is ready.
+	quoted := "'" + strings.ReplaceAll(file.Name(), "'", `'\''`) + "'"
+	logger := "trap '' TERM; exec >>" + quoted + " 5>&-; cat <&4 & cat <&3; wait"
+	uri := url.URL{Scheme: "binary", Path: "/bin/sh", RawQuery: url.Values{"-c": {logger}}.Encode()}
 	_, runErr := Output(n.Run(ctx, slices.Concat([]string{"--log-uri", uri.String()}, args)...))
 	printed, err := io.ReadAll(file)
 	if runErr != nil {
