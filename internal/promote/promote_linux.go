@@ -68,13 +68,13 @@ func Run(ctx context.Context, tree string, layers []string, opts Options) ([]Cha
 	return p.report, err
 }
 
-// identify adds a tree's time of birth, if it has one, to its inode number, which a tree on
-// another filesystem or a later one may share. A device number would not survive a reboot.
+// identify adds a tree's time of birth to its inode number, which a tree on another
+// filesystem or a later one may share. The device, which a reboot can change, is second best.
 func identify(root int) (uint64, error) {
 	st, err := dirfd.Inode{FD: root}.Stat()
 	var extended unix.Statx_t
 	if unix.Statx(root, "", unix.AT_EMPTY_PATH, unix.STATX_BTIME, &extended) != nil || extended.Mask&unix.STATX_BTIME == 0 {
-		return st.Ino, err
+		return st.Ino + dirfd.IDOf(&st).Dev<<32, err
 	}
 	return st.Ino + uint64(time.Unix(extended.Btime.Sec, int64(extended.Btime.Nsec)).UnixNano()), err
 }
