@@ -92,7 +92,7 @@ func (x *indexer) index(ctx context.Context, file *os.File, dir string) (*layer,
 	if err != nil {
 		return nil, err
 	}
-	opts := whiteout.ApplyOptions{Format: x.format, Lowers: x.lowers, Base: len(x.lowers) == 0, Filter: x.takeOwner}
+	opts := whiteout.ApplyOptions{ApplyRoot: true, Format: x.format, Lowers: x.lowers, Base: len(x.lowers) == 0, Filter: x.takeOwner}
 	if _, err := whiteout.Apply(ctx, dir, &skeleton, opts); err != nil {
 		return nil, err
 	}

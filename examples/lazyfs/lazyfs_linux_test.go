@@ -191,7 +191,7 @@ func TestRandomStacksShowWhatApplyShows(t *testing.T) {
 					continue
 				}
 				assert.NilError(t, err)
-				_, err = whiteout.Apply(t.Context(), flat, bytes.NewReader(layer), whiteout.ApplyOptions{Format: whiteout.Flat})
+				_, err = whiteout.Apply(t.Context(), flat, bytes.NewReader(layer), whiteout.ApplyOptions{SharedStore: true, Format: whiteout.Flat})
 				assert.NilError(t, err)
 				tars = append(tars, layer)
 			}

@@ -106,7 +106,7 @@ type applier func(dir string, layer []byte, format whiteout.Format, lowers []str
 
 // ourApplier has the options with which a driver replaces either runtime's code.
 func ourApplier(dir string, layer []byte, format whiteout.Format, lowers []string) error {
-	opts := whiteout.ApplyOptions{Format: format, Lowers: lowers, Base: len(lowers) == 0, AllowLoss: whiteout.LossDevices}
+	opts := whiteout.ApplyOptions{SharedStore: true, Format: format, Lowers: lowers, Base: len(lowers) == 0, AllowLoss: whiteout.LossDevices}
 	_, err := whiteout.Apply(ctx, dir, bytes.NewReader(layer), opts)
 	return err
 }

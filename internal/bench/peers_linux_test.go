@@ -82,7 +82,7 @@ func TestApplyReadsPeersLowers(t *testing.T) {
 			lowers = push(t, dir, unpack, tarOf(t, entries), lowers)
 		}
 		for _, deleted := range []string{"etc/gone", "home/old"} {
-			_, err := whiteout.Apply(ctx, dir+"/refused", bytes.NewReader(tarOf(t, "h hard="+deleted)), whiteout.ApplyOptions{Format: whiteout.Overlay, Lowers: lowers})
+			_, err := whiteout.Apply(ctx, dir+"/refused", bytes.NewReader(tarOf(t, "h hard="+deleted)), whiteout.ApplyOptions{SharedStore: true, Format: whiteout.Overlay, Lowers: lowers})
 			assert.ErrorIs(t, err, os.ErrNotExist, name)
 		}
 		lowers = push(t, dir, applyOurs, tarOf(t, ".wh.etc, home/more, lib/c hard=usr/a"), lowers)
